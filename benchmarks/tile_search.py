@@ -54,15 +54,15 @@ def suits(tile: Tile | None, rows: int) -> bool:
     return tile is None or (tile.rows <= max(rows, 8 if tile.kernel == "few_rows" else 1) <= 16 * tile.rows)
 
 
-def usable(tile: Tile, dtype: torch.dtype, bits: int, capability: int, shared_bytes: int) -> bool:
+def usable(tile: Tile, dtype: torch.dtype, format: str, capability: int, shared_bytes: int) -> bool:
     """Compiles into Triton's cache, and says whether the result fits the card without spilling."""
-    used = resources(launch.matmul_build(tile, dtype, bits, 64).compile(capability))
+    used = resources(launch.matmul_build(tile, dtype, format, 64).compile(capability))
     return used.spilled_bytes == 0 and used.shared_bytes <= shared_bytes
 
 
-def time_tiles(choices: list[Tile | None], dtype: torch.dtype, bits: int, n: int, k: int, row_counts: tuple) -> dict:
+def time_tiles(choices: list[Tile | None], dtype: torch.dtype, format: str, n: int, k: int, row_counts: tuple) -> dict:
     """Microseconds by (rows, tile). None stands for cuBLAS on unpacked weights."""
-    weights = cold_copies(pack(torch.randn(n, k, device="cuda"), FORMATS[f"int{bits}"]))
+    weights = cold_copies(pack(torch.randn(n, k, device="cuda"), FORMATS[format]))
     times = {}
     for rows in row_counts:
         x, y = torch.randn(rows, k, device="cuda").to(dtype), torch.empty(rows, n, device="cuda", dtype=dtype)
@@ -73,7 +73,7 @@ def time_tiles(choices: list[Tile | None], dtype: torch.dtype, bits: int, n: int
                 return matmul.linear(x, weight, tile=tile) if tile else matmul.linear_unpacked(x, weight, None, y)
 
             if not (call(weights[0]) - expected).norm() < 0.01 * expected.norm():
-                print(f"WRONG: {tile} at int{bits}, {rows} x {n} x {k}", file=sys.stderr)
+                print(f"WRONG: {tile} at {format}, {rows} x {n} x {k}", file=sys.stderr)
                 continue
             times[rows, tile] = microseconds(call, weights if rows <= 64 else weights[:8], replays=3)
     return times
@@ -92,20 +92,20 @@ def main() -> None:
 
     with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
         jobs = {
-            (bits, tile): pool.submit(usable, tile, dtype, bits, capability, shared_bytes)
-            for bits in (4, 8)
+            (format, tile): pool.submit(usable, tile, dtype, format, capability, shared_bytes)
+            for format in ("int4", "int8")
             for tile in candidates(table)
         }
     log = []
     print(f"[{table}]  # {torch.cuda.get_device_name(device)}")
-    for bits in (4, 8):
-        choices = [None, *(tile for tile in candidates(table) if jobs[bits, tile].result())]
+    for format in ("int4", "int8"):
+        choices = [None, *(tile for tile in candidates(table) if jobs[format, tile].result())]
         times = {
-            shape: time_tiles(choices, dtype, bits, *shape, row_counts) for shape in itertools.chain(*SHAPES.values())
+            shape: time_tiles(choices, dtype, format, *shape, row_counts) for shape in itertools.chain(*SHAPES.values())
         }
         for shape, timed in times.items():
-            log += [[bits, *shape, rows, tile and astuple(tile), time] for (rows, tile), time in timed.items()]
-        print(f"int{bits} = [")
+            log += [[format, *shape, rows, tile and astuple(tile), time] for (rows, tile), time in timed.items()]
+        print(f"{format} = [")
         for rows, (limit, shapes) in itertools.product(row_counts, SHAPES.items()):
             timed = [tile for tile in choices if all((rows, tile) in times[shape] for shape in shapes)]
             best = min(timed, key=lambda tile: math.prod(times[shape][rows, tile] for shape in shapes))

@@ -16,6 +16,7 @@ def dequantize(
     N: tl.tensor,
     K: tl.tensor,
     BITS: tl.constexpr,
+    TABLE: tl.constexpr,
     LARGEST: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
@@ -26,9 +27,9 @@ def dequantize(
     codes, scales, a, ratio = find_channels(CODES, SCALES, STEPS, 0, lane, N, K, BITS, 64)
     run_at, word = codes + k // 32 * BITS * 64, k % 32 // PER_WORD
     words, planes = tl.load(run_at + word * 64, mask=k < K), load_planes(run_at, k < K, BITS)
-    scale, offset = scale_and_offset(tl.load(scales + k // group_size(BITS) * 64, mask=k < K), ratio, BITS)
+    scale, offset = scale_and_offset(tl.load(scales + k // group_size(BITS) * 64, mask=k < K), ratio, BITS + TABLE)
     out = OUT + k * N + tl.program_id(1) * 64 + lane
     for i in tl.static_range(PER_WORD):
-        weight = unpack_one(words, planes, word, i, scale, offset, BITS) * UNIT * a
+        weight = unpack_one(words, planes, word, i, scale, offset, BITS + TABLE) * UNIT * a
         weight = tl.minimum(tl.maximum(weight, -LARGEST), LARGEST)  # rounding may step past the type's range
         tl.store(out + i * N, weight.to(OUT.dtype.element_ty), mask=k < K)

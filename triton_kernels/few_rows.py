@@ -48,6 +48,7 @@ def few_rows(
     x_stride: tl.tensor,
     repeats: tl.tensor,
     BITS: tl.constexpr,
+    TABLE: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     ROUTING: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -110,7 +111,7 @@ def few_rows(
             pair,
             entries.reshape(BANDS, 1, WARPS * 32 * WIDTH, 1),
             ratio,
-            BITS,
+            BITS + TABLE,
             DTYPE,
         )
         weights = low_half(

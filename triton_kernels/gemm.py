@@ -33,6 +33,7 @@ def gemm(
     x_stride: tl.tensor,
     repeats: tl.tensor,
     BITS: tl.constexpr,
+    TABLE: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     ROUTING: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -82,7 +83,7 @@ def gemm(
             pair,
             entries.reshape(CHANNELS, DEPTH // GROUP, 1, 1),
             ratio[:, None, None, None],
-            BITS,
+            BITS + TABLE,
             DTYPE,
         )
         weights = tl.join(low_half(pairs, DTYPE), low_half(pairs >> 16, DTYPE))

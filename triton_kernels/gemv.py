@@ -43,6 +43,7 @@ def gemv(
     x_stride: tl.tensor,
     repeats: tl.tensor,
     BITS: tl.constexpr,
+    TABLE: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     ROUTING: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -77,7 +78,7 @@ def gemv(
     for k in range(0, K, DEPTH):
         live = run + k < K
         scale, offset = scale_and_offset(
-            tl.load(entries_at + k // group_size(BITS) * 64, mask=live, other=0), ratio, BITS
+            tl.load(entries_at + k // group_size(BITS) * 64, mask=live, other=0), ratio, BITS + TABLE
         )
         planes = load_planes(words_at + k // 32 * BITS * 64, live, BITS)
         for word in tl.static_range(32 // PER_WORD):
@@ -85,7 +86,7 @@ def gemv(
             for start in tl.static_range(0, PER_WORD, 4):
                 weights, sums = (), ()  # type: tuple, tuple
                 for i in tl.static_range(4):
-                    weights += (unpack_one(words, planes, word, start + i, scale, offset, BITS),)
+                    weights += (unpack_one(words, planes, word, start + i, scale, offset, BITS + TABLE),)
                 for r in tl.static_range(ROWS):
                     x, total = _load_four(x_at[r] + (k + word * PER_WORD + start), live), totals[r]
                     for i in tl.static_range(4):

@@ -63,16 +63,21 @@ class Build:
         return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
 
 
+def _coding(format: str) -> tuple[int, int]:
+    """BITS and TABLE."""
+    return int(format[-1]), int(format == "mxfp4")
+
+
 def matmul_build(
-    tile: Tile, dtype: torch.dtype, bits: int, n: int, has_bias: bool = False, routing: int = 0, experts: int = 1
+    tile: Tile, dtype: torch.dtype, format: str, n: int, has_bias: bool = False, routing: int = 0, experts: int = 1
 ) -> Build:
-    constants = (bits, has_bias, routing, experts, tile.rows, tile.channels, tile.depth)
+    constants = (*_coding(format), has_bias, routing, experts, tile.rows, tile.channels, tile.depth)
     registers = 168 if (tile.kernel, tile.rows) == ("gemv", 4) else None
     return Build(_MATMULS[tile.kernel], dtype, constants, tile.warps, tile.stages, n % 16 == 0, registers=registers)
 
 
-def dequantize_build(dtype: torch.dtype, bits: int) -> Build:
-    return Build(dequantize, dtype, (bits, torch.finfo(dtype).max, DEQUANTIZE_DEPTH), 4, 1)
+def dequantize_build(dtype: torch.dtype, format: str) -> Build:
+    return Build(dequantize, dtype, (*_coding(format), torch.finfo(dtype).max, DEQUANTIZE_DEPTH), 4, 1)
 
 
 def fit_build(bits: int, starts: tuple[float, ...]) -> Build:

@@ -6,6 +6,7 @@ steps   fp32  [experts][n / 64][a, and b below 8 bits][64]
 
 int8: w = a * s * code, in groups of 64, where s is bf16
 int4 to int6: w = a * s * (code - 2^(bits - 1)) + b * m, in groups of 32, with s in an entry's low byte and m above
+mxfp4 (TABLE): stored as int4, and computed as int5, whose codes its nibbles stand for
 
 A group below 8 bits is four words of nibbles, then a word for each higher bit: a plane.
 """
@@ -46,10 +47,23 @@ def load_planes(run_at: tl.tensor, live: tl.tensor, BITS: tl.constexpr) -> tuple
 
 
 @triton.jit
+def _from_mxfp4(codes: tl.tensor) -> tl.tensor:
+    """In each byte, 16 plus or minus the one of 0, 1, 2, 3, 4, 6, 8 and 12 that the low three bits count to."""
+    large, negative = (codes >> 2) & 0x01010101, ((codes >> 3) & 0x01010101) * 15
+    size = (codes & 0x07070707) + (codes & (large * 3)) + 2 * (large & codes & (codes >> 1))
+    return (size ^ negative) + 0x10101010 - negative
+
+
+@triton.jit
 def widen(words: tl.tensor, planes: tl.tuple, word: tl.tensor, upper: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """The low or upper nibbles of a group's word 0 to 3, each in a byte with its higher bits."""
+    """The low or upper nibbles of a group's word 0 to 3, each in a byte with its higher bits.
+
+    Codes of 5 bits that come without a plane are MXFP4's.
+    """
     codes = (words >> (4 * upper)) & 0x0F0F0F0F
-    for plane in tl.static_range(plane_count(BITS)):
+    if len(planes) < plane_count(BITS):
+        codes = _from_mxfp4(codes)
+    for plane in tl.static_range(len(planes)):
         codes |= ((planes[plane] >> (word + 4 * upper)) << (4 + plane)) & (0x10101010 << plane)
     return codes
 

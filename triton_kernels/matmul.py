@@ -22,7 +22,7 @@ class Weight(Protocol):
     @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]: ...
     @property
-    def bits(self) -> int: ...
+    def format_name(self) -> str: ...
     @property
     def n(self) -> int: ...
 
@@ -45,13 +45,13 @@ def _prepared(x: Tensor) -> Tensor:
 
 @lru_cache(maxsize=4096)
 def _dense(
-    device: torch.device, dtype: torch.dtype, bits: int, m: int, n: int, k: int, has_bias: bool, tile: Tile | None
+    device: torch.device, dtype: torch.dtype, format: str, m: int, n: int, k: int, has_bias: bool, tile: Tile | None
 ) -> Callable[..., None] | None:
-    tile = tile or tiles.choose(tiles.table_name(capability(device), dtype), bits, m, n, k)
+    tile = tile or tiles.choose(tiles.table_name(capability(device), dtype), format, m, n, k)
     if tile is None:
         return None
     grid = _blocks(m, tile.rows), _blocks(n, tile.channels)
-    return launcher(matmul_build(tile, dtype, bits, n, has_bias), device, grid)
+    return launcher(matmul_build(tile, dtype, format, n, has_bias), device, grid)
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None, tile: Tile | None = None) -> Tensor:
@@ -63,7 +63,7 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None, tile: Tile | N
     if m:
         if bias is not None and bias.dtype != dtype:
             bias = bias.to(dtype)
-        launch = _dense(x.device, dtype, weight.bits, m, n, k, bias is not None, tile)
+        launch = _dense(x.device, dtype, weight.format_name, m, n, k, bias is not None, tile)
         if launch is None:
             linear_unpacked(rows, weight, bias, y.view(m, n))
         else:  # y stands in for the pointers that are not read
@@ -76,7 +76,7 @@ def linear_unpacked(x: Tensor, weight: Weight, bias: Tensor | None, y: Tensor) -
     k, blocks = x.shape[1], _blocks(weight.n, 64)
     step = _blocks(blocks, _blocks(blocks, max(1, UNPACKED_WEIGHTS // (64 * k))))  # slices of even size
     scratch = x.new_empty(k * step * 64)
-    build = dequantize_build(x.dtype, weight.bits)
+    build = dequantize_build(x.dtype, weight.format_name)
     for first in range(0, blocks, step):
         width = min(step, blocks - first) * 64
         unpacked = scratch[: k * width].view(k, width)
@@ -93,17 +93,17 @@ def linear_unpacked(x: Tensor, weight: Weight, bias: Tensor | None, y: Tensor) -
 
 @lru_cache(maxsize=4096)
 def _routed(
-    device: torch.device, dtype: torch.dtype, bits: int, m: int, n: int, k: int, count: int
+    device: torch.device, dtype: torch.dtype, format: str, m: int, n: int, k: int, count: int
 ) -> tuple[Callable[..., None], bool] | None:
     """The launcher for m rows over `count` experts, and whether it wants the rows grouped."""
     grouped = m > count  # with fewer, rows seldom share an expert, and sorting them costs more than it saves
     rows = _blocks(5 * m, 4 * count) if grouped else 1  # a busy expert has more than the mean
-    tile = tiles.choose(tiles.table_name(capability(device), dtype), bits, rows, n * min(m, count), k)
+    tile = tiles.choose(tiles.table_name(capability(device), dtype), format, rows, n * min(m, count), k)
     if tile is None:
         return None
     routing = (layout.GROUPED if grouped else layout.ONE_BY_ONE).value
     grid = count + m // tile.rows if grouped else m, _blocks(n, tile.channels)
-    return launcher(matmul_build(tile, dtype, bits, n, False, routing, count), device, grid), grouped
+    return launcher(matmul_build(tile, dtype, format, n, False, routing, count), device, grid), grouped
 
 
 def experts(x: Tensor, weight: Weight, ids: Tensor) -> Tensor | None:
@@ -116,7 +116,7 @@ def experts(x: Tensor, weight: Weight, ids: Tensor) -> Tensor | None:
     m, n, k, count = len(ids), weight.n, rows.shape[1], len(weight.tensors[0])
     if not m:
         return x.new_empty(0, n)
-    routed = _routed(x.device, rows.dtype, weight.bits, m, n, k, count)
+    routed = _routed(x.device, rows.dtype, weight.format_name, m, n, k, count)
     if routed is None:
         return None
     launch, grouped = routed

@@ -35,15 +35,15 @@ def table_name(capability: int, dtype: torch.dtype) -> str:
 
 
 @cache
-def entries(table: str, bits: int) -> tuple[Entry, ...]:
-    """int5 and int6 take int4's tiles."""
-    lines = tomllib.loads(TABLES.read_text())[table]["int8" if bits == 8 else "int4"]
+def entries(table: str, format: str) -> tuple[Entry, ...]:
+    """The other formats take int4's tiles."""
+    lines = tomllib.loads(TABLES.read_text())[table]["int8" if format == "int8" else "int4"]
     return tuple(Entry(rows, channels, Tile(*tile) if tile else None) for rows, channels, *tile in lines)
 
 
-def choose(table: str, bits: int, rows: int, channels: int, k: int) -> Tile | None:
+def choose(table: str, format: str, rows: int, channels: int, k: int) -> Tile | None:
     """The tile of the first entry that admits the sizes. None means that cuBLAS on unpacked weights is faster."""
-    for entry in entries(table, bits):
+    for entry in entries(table, format):
         if rows <= entry.most_rows and channels <= entry.most_channels:
             return entry.tile and _without_idle_warps(entry.tile, k)
     return None

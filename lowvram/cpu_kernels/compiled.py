@@ -21,7 +21,7 @@ from lowvram.cache import cache_folder, cache_key
 from lowvram.cpu_kernels.vectors import target
 from lowvram.errors import first_line, warn
 from lowvram.processes import python_module
-from lowvram.weights import starts
+from lowvram.weights import constants
 
 # What is compiled together: a module, and those of its functions that are called as C functions of integers.
 GROUPS = {
@@ -29,7 +29,7 @@ GROUPS = {
     "attention": ("attention_workers", "run", "work"),
     "program": ("program_workers", "run"),
     "fit": ("fit_workers", "run", "work"),
-    **{format: ("tile_workers", format) for format in ("int4", "int5", "int6", "int8")},
+    **{format: ("tile_workers", format) for format in ("int4", "int5", "int6", "int8", "mxfp4")},
 }
 
 
@@ -40,7 +40,7 @@ def _folder(group: str) -> Path:
     return (
         cache_folder()
         / "cpu"
-        / cache_key(here, numba.__version__, target(), here, sys.version, Path(starts.__file__).read_bytes())
+        / cache_key(here, numba.__version__, target(), here, sys.version, Path(constants.__file__).read_bytes())
         / group
     )
 

@@ -6,7 +6,7 @@ import numpy as np
 from lowvram.cpu_kernels import lanes
 from lowvram.cpu_kernels.intrinsics import parallel_for, pointer
 from lowvram.cpu_kernels.lanes import WIDTH, Lanes, clamp, inlined, load, nearest, read, splat, store, where_less
-from lowvram.weights.starts import END_STEP, ENDS, FIRST_END, POLISHES
+from lowvram.weights.constants import END_STEP, ENDS, FIRST_END, POLISHES
 
 # A job's fields. W is [rows][groups][32]. For r = rows / 16, S and M are [r][groups][16], A and B are [r][16].
 POOL, WORKER, ROW_BLOCKS, GROUPS, BITS, W, IMPORTANCE, S, M, A, B = range(11)

@@ -28,13 +28,13 @@ def _emitted(result: Any, count: int, emit: Callable[[ir.IRBuilder, list[ir.Valu
     return function
 
 
-def tiles(bits: int) -> Any:
+def tiles(bits: int, table: bool = False) -> Any:
     """Takes 1, 2 or 4 for the rows, then the fields of `Operands`."""
 
     def emit(builder: ir.IRBuilder, at: list[ir.Value]) -> None:
         for rows in (1, 2, 4):
             with builder.if_then(builder.icmp_signed("==", at[0], I64(rows))):
-                Tile(Vectors(builder, ISA), bits, rows).emit(Operands(*at[1:]))
+                Tile(Vectors(builder, ISA), bits, rows, table).emit(Operands(*at[1:]))
 
     return _emitted(types.void, 1 + len(Operands._fields), emit)
 

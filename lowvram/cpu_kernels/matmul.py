@@ -17,14 +17,16 @@ class Weight(Protocol):
     @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]: ...
     @property
+    def format_name(self) -> str: ...
+    @property
     def bits(self) -> int: ...
     @property
     def n(self) -> int: ...
 
 
 @cache
-def _functions(bits: int) -> tuple[int, ...]:
-    code, tile = compiled("matmul"), compiled(f"int{bits}")[f"int{bits}"]
+def _functions(format: str) -> tuple[int, ...]:
+    code, tile = compiled("matmul"), compiled(format)[format]
     return pool(), code["round_rows"].address, code["multiply"].address, tile.address
 
 
@@ -38,7 +40,7 @@ def arguments(x: Tensor, weight: Weight, ids: Tensor | None, out: Tensor) -> tup
     addresses = codes.data_ptr(), scales.data_ptr(), steps.data_ptr()
     sizes = weight.bits, out.shape[-1] // 64
     return (
-        *_functions(weight.bits),
+        *_functions(weight.format_name),
         thread_count(),
         x.data_ptr(),
         k,

@@ -8,6 +8,7 @@ from numba.core import cgutils
 
 from lowvram.cpu_kernels.activations import RECORD_BYTES, SCALE_AT, STARTS_AT, SUMS_AT
 from lowvram.cpu_kernels.vectors import F32, I16, I64, Vectors, constant
+from lowvram.weights.constants import MXFP4_CODES
 
 LINE = 64  # bytes of a cache line
 WORDS = 256  # bytes of a block's 64 words at one k, and of any other 64 values of 32 bits
@@ -43,6 +44,11 @@ class Tile:
     v: Vectors
     bits: int
     rows: int
+    table: bool  # whether the codes are looked up from nibbles, and have no planes
+
+    @property
+    def stored_bits(self) -> int:
+        return 4 if self.table else self.bits
 
     @property
     def channels(self) -> range:
@@ -65,7 +71,7 @@ class Tile:
         totals = b.ptrtoint(slots, I64)
         cgutils.memset(b, slots, I64(self.parts * self.rows * WORDS), 0)
         with cgutils.for_range(b, at.spans) as span:
-            codes = v.advance(at.codes, span.index, 2 * self.bits * WORDS)
+            codes = v.advance(at.codes, span.index, 2 * self.stored_bits * WORDS)
             scales = v.advance(at.scales, span.index, self.parts * ENTRIES)
             record = v.advance(at.records, span.index, self.record_bytes)
             records = [v.advance(record, at.spans, row * self.record_bytes) for row in range(self.rows)]
@@ -102,9 +108,11 @@ class Tile:
 
     def _codes(self, at: Strip, group: int, index: int, channel: int) -> list[ir.Value]:
         """A word's first four codes and its last four, each in a byte."""
-        v, first = self.v, group * self.bits
+        v, first = self.v, group * self.stored_bits
         word = self._word(at, first + index, channel)
         halves = [v.mask(v.right(word, 4 * nibble), 0x0F0F0F0F) for nibble in range(2)]
+        if self.table:
+            return [v.look_up(MXFP4_CODES, half) for half in halves]
         for bit in range(4, self.bits):
             plane = self._word(at, first + bit, channel, prefetch=index == 0)
             for nibble, shift in enumerate((bit - index, bit - index - 4)):

@@ -3,6 +3,7 @@
 from lowvram.cpu_kernels.intrinsics import tiles
 
 _int4, _int5, _int6, _int8 = (tiles(bits) for bits in (4, 5, 6, 8))
+_mxfp4 = tiles(5, table=True)
 
 
 def int4(rows: int, codes: int, scales: int, steps: int, records: int, spans: int, out: int, offsets: int) -> None:
@@ -19,3 +20,7 @@ def int6(rows: int, codes: int, scales: int, steps: int, records: int, spans: in
 
 def int8(rows: int, codes: int, scales: int, steps: int, records: int, spans: int, out: int, offsets: int) -> None:
     _int8((rows, codes, scales, steps, records, spans, out, offsets))
+
+
+def mxfp4(rows: int, codes: int, scales: int, steps: int, records: int, spans: int, out: int, offsets: int) -> None:
+    _mxfp4((rows, codes, scales, steps, records, spans, out, offsets))

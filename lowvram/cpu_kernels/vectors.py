@@ -115,6 +115,20 @@ class Vectors:
         value, bits = self.builder.bitcast(value, kind), kind.element.width // 2
         return self.right(self.left(value, bits), bits), self.right(value, bits)
 
+    def look_up(self, table: tuple[int, ...], nibbles: ir.Value) -> ir.Value:
+        """Replaces each byte, which is below 16, with that entry of a table."""
+        b, index = self.builder, self.builder.bitcast(nibbles, self.bytes)
+        if self.isa is PORTABLE:
+            found = constant(self.bytes, table[0])
+            for place, entry in enumerate(table):
+                found = b.select(
+                    b.icmp_unsigned("==", index, constant(self.bytes, place)), constant(self.bytes, entry), found
+                )
+        else:
+            name = "llvm.x86.avx2.pshuf.b" if self.isa is AVX2 else "llvm.x86.avx512.pshuf.b.512"
+            found = self.call(name, self.bytes, ir.Constant(self.bytes, [*table] * (self.isa.lanes // 4)), index)
+        return b.bitcast(found, self.ints)
+
     def add_short_products(self, total: ir.Value | None, u: ir.Value, v: ir.Value) -> ir.Value:
         """In each lane, total plus the products of its two signed 16-bit halves."""
         b = self.builder

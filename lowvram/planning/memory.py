@@ -14,6 +14,7 @@ from lowvram.planning.precision import Storage
 from lowvram.planning.sizes import Job
 from lowvram.planning.tracing import Cached
 from lowvram.transfers import STAGING_BYTES
+from lowvram.weights.formats import FITTED
 from lowvram.weights.packed import BLOCK, CPU_TILE, GPU_TILE, padded
 from lowvram.weights.pages import HEAP_DRIFT
 from lowvram.weights.selection import Role
@@ -64,7 +65,7 @@ class Needs:
         self._largest = max((padded(n) * padded(k) for (n, k), _ in matrices), default=0)
         self._longest = max((padded(k) for (_, k), _ in matrices), default=0)
         self._widest = max((padded(k) * footprint.chosen_experts**routed for (_, k), routed in matrices), default=0)
-        coarse = [w for w in packed if storage.formats[w.name] != "int8"]
+        coarse = [w for w in packed if storage.formats[w.name] in FITTED]
         self._statistics = sum(4 * w.count // w.shape[-1 if w.transposed else -2] for w in coarse)  # of calibration
         self._largest_plain = max((w.count for w in footprint.weights if w.name not in storage.formats), default=0)
 

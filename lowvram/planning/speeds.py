@@ -13,7 +13,7 @@ GPU_BANDWIDTH_SHARE, GPU_FLOPS_SHARE = 0.75, 0.5  # of the figures on the box
 UNTUNED_SLOWDOWN = 12  # plain torch unpacks every weight for every token
 LINK_BANDWIDTH = 10e9  # PCIe 3.0 x16
 LAYER_SECONDS = 0.8e-3  # of Python, for one layer in one pass
-CPU_SLOWDOWN = {"int8": 1.5, "int6": 1.7, "int5": 1.3, "int4": 1.0}  # of arithmetic
+CPU_SLOWDOWN = {"int8": 1.5, "int6": 1.7, "int5": 1.3, "mxfp4": 1.3, "int4": 1.0}  # of arithmetic
 
 
 def _used_share(layout: Layout, unit: Unit, tokens: int) -> float:

@@ -19,6 +19,7 @@ from lowvram.planning.footprint import Footprint
 from lowvram.planning.plan import Plan
 from lowvram.planning.tensors import Weight
 from lowvram.quality.statistics import Importance, gather
+from lowvram.weights.formats import FITTED
 from lowvram.weights.selection import Role
 
 SEQUENCE_TOKENS = 256
@@ -28,7 +29,7 @@ SAMPLES, SAMPLE_BYTES = 256, 4096  # of each file of weights, for the key
 
 
 def is_coarse(format: str | None) -> bool:
-    return format in ("int4", "int5", "int6")
+    return format in FITTED
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from lowvram.errors import OptionError, first_line, warn
-from lowvram.weights import fitting, reference, starts
+from lowvram.weights import constants, fitting, reference
 from lowvram.weights.card_check import verdict
-from lowvram.weights.formats import FORMATS, Grid
+from lowvram.weights.formats import FITTED, FORMATS, Grid
 from lowvram.weights.packed import Packed
 
 CHOICES = ("triton", "cpu", "torch")
@@ -68,9 +68,7 @@ def _cpu_backend() -> Backend:
     def prepare(needs: set[str]) -> None:
         needs = needs | {"program" for need in needs if need == "attention" and needs & FORMATS.keys()}
         groups = sorted(
-            needs
-            | {"matmul" for need in needs if need in FORMATS}
-            | {"fit" for need in needs & {"int4", "int5", "int6"}}
+            needs | {"matmul" for need in needs if need in FORMATS} | {"fit" for need in needs.intersection(FITTED)}
         )
         compiled.fill_cache(groups)
         for group in groups:
@@ -98,7 +96,7 @@ def triton_backend(device: torch.device) -> Backend:
 
     def search(w: Tensor, importance: Tensor, grid: Grid, bits: int) -> Grid:
         s, m = grid.s.clone(), grid.m.clone()
-        where = starts.ENDS, starts.FIRST_END, starts.END_STEP, starts.POLISHES
+        where = constants.ENDS, constants.FIRST_END, constants.END_STEP, constants.POLISHES
         launch.launcher(launch.fit_build(bits, where), w.device, (s.numel() // 64, 1))(
             w, importance, s, m, grid.a, grid.b, w.shape[1]
         )

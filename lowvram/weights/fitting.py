@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lowvram.weights.constants import END_STEP, ENDS, FIRST_END, POLISHES
 from lowvram.weights.formats import INT8, Format, Grid, Words, encode_int8_on, encode_on, int8_scales, plain_grid
-from lowvram.weights.starts import END_STEP, ENDS, FIRST_END, POLISHES
 
 DOMINANT = 30  # times the usual importance: a column whose rounding matters even in int8
 INT8_STRETCHES, DOMINANT_COLUMNS = 16, 4  # tried, and judged exactly, in such a group
@@ -75,7 +75,7 @@ def _fit_int8(w: Tensor, importance: Tensor) -> Words:
 
 def encoder(format: Format, importance: Tensor | None, k: int, kernel: Search) -> Callable[[Tensor], Words]:
     """In place of `format.encode`. importance [k] is the mean square of each input; without it, all count alike."""
-    if format is INT8 and (importance is None or not is_spiky(importance)):
+    if format.table or (format is INT8 and (importance is None or not is_spiky(importance))):
         return format.encode
     weights = torch.ones(k) if importance is None else importance.float() / importance.max().clamp_min(1e-30)
     weights = weights + 0.01 * weights.median() + 1e-12  # a column that the text never stirred still counts

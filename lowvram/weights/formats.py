@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lowvram.weights.constants import MXFP4_CODES
+
 # Steps never fall below this, so that a row of zeros divides cleanly.
 SMALLEST_STEP = torch.finfo(torch.float32).tiny
 # b / a stays below this, so that GPU kernels can hold a centre in units of a, even in fp16.
@@ -33,6 +35,7 @@ class Format:
     steps: int  # fp32 factors of a whole row
     encode: Callable[[Tensor], Words]  # from fp32 [n, k / group, group], which it overwrites
     decode: Callable[[Words], Tensor]  # to fp32 [n, k / group, group]
+    table: bool = False  # whether a code of 4 bits stands for the int5 code in MXFP4_CODES
 
 
 class Grid(NamedTuple):
@@ -62,12 +65,18 @@ def encode_on(w: Tensor, grid: Grid, bits: int) -> Words:
     s, m, a, b = grid
     half = 2 ** (bits - 1)
     codes = w.sub_((b * m)[..., None]).div_((a * s)[..., None]).round_().clamp_(-half, half - 1).add_(half)
+    return _words(codes, grid, bits)
+
+
+def _words(codes: Tensor, grid: Grid, bits: int) -> Words:
+    s, m, a, b = grid
     # Read as int32, bytes k = 0..3 are one word and k = 4..7 the next, which moves into the high nibbles.
-    halves = codes.to(torch.int8).view(torch.int32).view(len(w), -1, 4, 2)
+    halves = codes.to(torch.int8).view(torch.int32).view(len(codes), -1, 4, 2)
     nibbles = halves & 0x0F0F0F0F if bits > 4 else halves
     words = [nibbles[..., 0] | (nibbles[..., 1] << 4)]
     for bit in range(4, bits):
-        words.append((((halves >> bit) & 0x01010101) << _plane_shifts(w)).sum((2, 3), dtype=torch.int32)[..., None])
+        plane = ((halves >> bit) & 0x01010101) << _plane_shifts(codes)
+        words.append(plane.sum((2, 3), dtype=torch.int32)[..., None])
     return Words(torch.cat(words, 2).flatten(1), (m * 256 + s).to(torch.int16), torch.cat([a, b], 1))
 
 
@@ -76,19 +85,30 @@ def _plane_shifts(like: Tensor) -> Tensor:
     return torch.arange(8, dtype=torch.int32, device=like.device).view(2, 4).T
 
 
-def _decode_grid(words: Words, bits: int) -> Tensor:
+def _decode_grid(words: Words, bits: int, table: bool = False) -> Tensor:
     groups = words.codes.unflatten(1, (-1, bits))
     halves = torch.stack([groups[..., :4], groups[..., :4] >> 4], -1) & 0x0F0F0F0F
     for bit in range(4, bits):
         halves |= ((groups[..., bit, None, None] >> _plane_shifts(groups)) & 0x01010101) << bit
-    codes = halves.contiguous().view(torch.int8).view(*words.scales.shape, 32).float()
+    codes = halves.contiguous().view(torch.int8).view(*words.scales.shape, 32)
+    codes = words.steps.new_tensor(MXFP4_CODES)[codes.int()] if table else codes.float()
     scale = words.steps[:, :1] * (words.scales & 255)
     centre = words.steps[:, 1:] * (words.scales >> 8)
-    return codes.sub_(2 ** (bits - 1)).mul_(scale[..., None]).add_(centre[..., None])
+    return codes.sub_(2 ** (bits + table - 1)).mul_(scale[..., None]).add_(centre[..., None])
 
 
 def _encode_plainly(w: Tensor, bits: int) -> Words:
     return encode_on(w, plain_grid(w, bits), bits)
+
+
+def _encode_mxfp4(w: Tensor) -> Words:
+    """Scales are powers of two, so MXFP4's own values come back exactly, in groups down to 1/128 of a row's largest."""
+    fraction, exponent = (w.abs().amax(-1) / 12).clamp_min(128 * SMALLEST_STEP).frexp()
+    scale = torch.ones_like(fraction).ldexp(exponent - (fraction == 0.5).int())
+    a = scale.amax(1, keepdim=True) / 128
+    s, sizes = (scale / a).clamp_min(1), w.new_tensor(MXFP4_CODES[:8]) - 16
+    codes = torch.bucketize(w.abs().div_((a * s)[..., None]), (sizes[1:] + sizes[:-1]) / 2, out_int32=True)
+    return _words(codes.add_(w < 0, alpha=8), Grid(s, torch.zeros_like(s), a, a), 4)
 
 
 def int8_scales(w: Tensor) -> Tensor:
@@ -117,4 +137,6 @@ INT4, INT5, INT6 = (
     for bits in (4, 5, 6)
 )
 INT8 = Format("int8", bits=8, group=64, steps=1, encode=_encode_int8, decode=_decode_int8)
-FORMATS = {format.name: format for format in (INT8, INT6, INT5, INT4)}
+MXFP4 = Format("mxfp4", 4, 32, 2, _encode_mxfp4, partial(_decode_grid, bits=4, table=True), table=True)
+FORMATS = {format.name: format for format in (INT8, INT6, INT5, INT4, MXFP4)}
+FITTED = ("int4", "int5", "int6")  # the formats whose grids are searched for

@@ -45,14 +45,14 @@ def _run(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
 
 @torch.library.custom_op("lowvram::linear", mutates_args=())
 def _linear_op(
-    x: Tensor, codes: Tensor, scales: Tensor, steps: Tensor, bits: int, n: int, k: int, bias: Tensor | None
+    x: Tensor, codes: Tensor, scales: Tensor, steps: Tensor, format: str, n: int, k: int, bias: Tensor | None
 ) -> Tensor:
-    return _run(x, Packed(codes, scales, steps, bits, n, k), bias)
+    return _run(x, Packed(codes, scales, steps, format, n, k), bias)
 
 
 @_linear_op.register_fake
 def _(
-    x: Tensor, codes: Tensor, scales: Tensor, steps: Tensor, bits: int, n: int, k: int, bias: Tensor | None
+    x: Tensor, codes: Tensor, scales: Tensor, steps: Tensor, format: str, n: int, k: int, bias: Tensor | None
 ) -> Tensor:
     return x.new_empty(*x.shape[:-1], n)
 
@@ -73,20 +73,20 @@ _linear_op.register_autograd(_gradient, setup_context=_keep_weight)
 def linear(x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tensor:
     """x [..., k] times the transposed weight, plus bias. The op's dispatch costs 19 µs, so it is used only at need."""
     if tracing(x) or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))):
-        return _linear_op(x, *weight.tensors, weight.bits, weight.n, weight.k, bias)
+        return _linear_op(x, *weight.tensors, weight.format_name, weight.n, weight.k, bias)
     return _run(x, weight, bias)
 
 
 @torch.library.custom_op("lowvram::experts", mutates_args=())
 def _experts_op(
-    x: Tensor, codes: Tensor, scales: Tensor, steps: Tensor, bits: int, n: int, k: int, ids: Tensor
+    x: Tensor, codes: Tensor, scales: Tensor, steps: Tensor, format: str, n: int, k: int, ids: Tensor
 ) -> Tensor:
-    weight = Packed(codes, scales, steps, bits, n, k)
+    weight = Packed(codes, scales, steps, format, n, k)
     return _backend_for(x, weight).experts(x, weight, ids)
 
 
 @_experts_op.register_fake
-def _(x: Tensor, codes: Tensor, scales: Tensor, steps: Tensor, bits: int, n: int, k: int, ids: Tensor) -> Tensor:
+def _(x: Tensor, codes: Tensor, scales: Tensor, steps: Tensor, format: str, n: int, k: int, ids: Tensor) -> Tensor:
     return x.new_empty(ids.shape[0], n)
 
 
@@ -95,5 +95,5 @@ def experts(x: Tensor, weight: Packed, ids: Tensor) -> Tensor:
     if torch.is_grad_enabled() and x.requires_grad:
         return reference.experts(x, weight, ids, linear)
     if tracing(x):
-        return _experts_op(x, *weight.tensors, weight.bits, weight.n, weight.k, ids)
+        return _experts_op(x, *weight.tensors, weight.format_name, weight.n, weight.k, ids)
     return _backend_for(x, weight).experts(x, weight, ids)

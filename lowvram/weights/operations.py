@@ -117,7 +117,7 @@ def _copy(w: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     if not isinstance(w, PackedTensor) or w.excerpt:
         return NotImplemented
     if isinstance(source, PackedTensor):
-        if (source.packed.bits, source.shape, source.transposed) == (w.packed.bits, w.shape, w.transposed):
+        if (source.packed.format, source.shape, source.transposed) == (w.packed.format, w.shape, w.transposed):
             for part, new in zip(w.packed.tensors, source.packed.tensors, strict=True):
                 part.copy_(new)
             return w

@@ -46,7 +46,7 @@ class Packed:
     codes: Tensor  # int32 [n / 64, k * bits / 32, 64]
     scales: Tensor  # int16 [n / 64, k / group, 64]
     steps: Tensor  # float32 [n / 64, steps, 64]
-    bits: int
+    format_name: str
     n: int
     k: int
 
@@ -59,11 +59,15 @@ class Packed:
         cls, empty: Callable[[Sequence[int], torch.dtype], Tensor], format: Format, shape: Sequence[int]
     ) -> Self:
         codes, scales, steps = (empty(size, dtype) for size, dtype in _parts(format, shape))
-        return cls(codes, scales, steps, format.bits, *shape[-2:])
+        return cls(codes, scales, steps, format.name, *shape[-2:])
 
     @property
     def format(self) -> Format:
-        return FORMATS[f"int{self.bits}"]
+        return FORMATS[self.format_name]
+
+    @property
+    def bits(self) -> int:
+        return self.format.bits
 
     @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:

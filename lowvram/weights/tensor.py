@@ -78,7 +78,7 @@ class PackedTensor(Tensor):
         return dispatch(func, args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple]:
-        sizes = self.packed.bits, self.packed.n, self.packed.k
+        sizes = self.packed.format_name, self.packed.n, self.packed.k
         return ["codes", "scales", "steps"], (sizes, self.dtype, self.transposed, self.excerpt)
 
     @staticmethod

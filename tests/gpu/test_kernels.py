@@ -40,7 +40,7 @@ def test_kernels_agree_with_the_reference(rows, experts):
 @each_format
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_tile_of_this_card_handles_ragged_edges(format, dtype):
-    table = tiles.entries(tiles.table_name(launch.capability(CARD), dtype), FORMATS[format].bits)
+    table = tiles.entries(tiles.table_name(launch.capability(CARD), dtype), format)
     for tile in {entry.tile for entry in table if entry.tile}:
         case = Case(format, dtype, rows=tile.rows + 1, n=200, k=2100, layout="last token", bias=True)
         check(case, partial(matmul.linear, tile=tile), device=CARD)

@@ -15,17 +15,17 @@ def builds(capability):
     for turn, width in enumerate((64, 128, 256, 512), capability):
         dtype, flags = dtypes[turn % len(dtypes)], (turn % 4 != 0, turn % 3 != 0, turn % 2 != 0)
         found[f"attention-{width}-{dtype}"] = attending.span_build(capability, dtype, dtype, (width, width), flags)
-    for bits in (4, 8, 5 + capability % 2):
-        dtype = dtypes[bits % len(dtypes)]
-        found[f"dequantize-int{bits}-{dtype}"] = launch.dequantize_build(dtype, bits)
+    for index, format in enumerate(("int4", "int8", ("int5", "int6", "mxfp4")[capability % 3])):
+        dtype = dtypes[index % len(dtypes)]
+        found[f"dequantize-{format}-{dtype}"] = launch.dequantize_build(dtype, format)
         for table in sorted({tiles.table_name(capability, dtype) for dtype in dtypes}):
             served = [dtype for dtype in dtypes if tiles.table_name(capability, dtype) == table]
             for turn, tile in enumerate(
-                dict.fromkeys(e.tile for e in tiles.entries(table, bits) if e.tile), capability
+                dict.fromkeys(e.tile for e in tiles.entries(table, format) if e.tile), capability
             ):
                 dtype, routing = served[turn % len(served)], turn % 3
-                name = "-".join(map(str, [*vars(tile).values(), f"int{bits}", dtype, routing]))
+                name = "-".join(map(str, [*vars(tile).values(), format, dtype, routing]))
                 found[name] = launch.matmul_build(
-                    tile, dtype, bits, 64 + turn // 2 % 2, not routing, routing, 6 if routing else 1
+                    tile, dtype, format, 64 + turn // 2 % 2, not routing, routing, 6 if routing else 1
                 )
     return found

@@ -30,9 +30,9 @@ def test_it_fits_the_card_without_spills(capability, build):
     assert not re.search(r"(fma|mul|add)[.\w]*\.ftz", kernel.asm["ptx"])  # unpacking rests on subnormals
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_decoding_loads_wide_and_straight_into_the_tensor_cores(bits):
-    kernel = launch.matmul_build(Tile("few_rows", 8, 32, 512, 4, 1), torch.bfloat16, bits, 64).compile(86)
+@pytest.mark.parametrize("format", ["int4", "int8"])
+def test_decoding_loads_wide_and_straight_into_the_tensor_cores(format):
+    kernel = launch.matmul_build(Tile("few_rows", 8, 32, 512, 4, 1), torch.bfloat16, format, 64).compile(86)
     loop = re.search(r"(\$L__BB\d+_\d+):.*bra\s+\1;", kernel.asm["ptx"], re.DOTALL)[0]
     assert "mma.sync" in loop
     assert "ld.global.v4" in loop

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lowvram.weights import packed as layout
-from lowvram.weights.formats import FORMATS, INT4, INT8, LARGEST_STEP_RATIO
+from lowvram.weights.formats import FORMATS, INT4, INT8, LARGEST_STEP_RATIO, MXFP4
 from lowvram.weights.packed import pack, packed_bytes, unpack
 from tests.support.checks import error
 
@@ -36,6 +36,14 @@ def test_int8_words_are_in_the_documented_layout():
         assert values[n, k] == pytest.approx(float(weight.steps[block, 0, lane]) * s * code, rel=1e-5)
 
 
+def test_mxfp4_keeps_the_values_of_its_own_kind_exactly():
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    codes = torch.randint(8, (70, 6, 32)).minimum(torch.randint(5, 8, (70, 6, 1)))
+    exponents = torch.randint(-3, 4, (70, 6, 1)) + torch.randint(-100, 100, (70, 1, 1))
+    values = (sizes[codes] * torch.randn(70, 6, 32).sign() * 2.0**exponents).flatten(1)
+    assert torch.equal(unpack(pack(values, MXFP4)), values)
+
+
 def test_sizes_are_four_and_a_half_and_eight_and_a_quarter_bits():
     assert packed_bytes(INT4, (4096, 4096)) == 4096 * 4096 * 4.5 / 8 + 4096 * 8
     assert packed_bytes(INT8, (4096, 4096)) == 4096 * 4096 * 8.25 / 8 + 4096 * 4
@@ -55,9 +63,8 @@ def test_each_weight_comes_back_within_half_a_step(format, n, k, power, offset, 
     weight = pack(values, format)
     back = unpack(weight).double()
     largest = values.double().abs().amax(1, keepdim=True)
-    assert (
-        (back - values.double()).abs() <= largest * (0.51 / 127 if format is INT8 else 1.1 / (2**format.bits - 1))
-    ).all()
+    half_step = {INT8: 0.51 / 127, MXFP4: 1 / 5}.get(format, 1.1 / (2**format.bits - 1))  # 5 lies between 4 and 6
+    assert ((back - values.double()).abs() <= largest * half_step + 1e-37 * (format is MXFP4)).all()
     assert torch.equal(values, kept)
     assert weight.nbytes == sum(part.nbytes for part in weight.tensors)
 
@@ -79,8 +86,8 @@ def test_a_constant_row_keeps_its_value_and_its_steps_in_ratio():
 def test_an_outlier_spoils_only_its_own_group(format):
     values = torch.randn(64, 256)
     values[:, 0] = 40
-    assert error(unpack(pack(values, format))[:, 64:], values[:, 64:]) < (
-        0.007 if format is INT8 else 1.6 / 2**format.bits + 0.005
+    assert error(unpack(pack(values, format))[:, 64:], values[:, 64:]) < {INT8: 0.007, MXFP4: 0.125}.get(
+        format, 1.6 / 2**format.bits + 0.005
     )
 
 
