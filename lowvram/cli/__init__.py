@@ -5,14 +5,14 @@ import warnings
 
 import typer
 
-from lowvram.cli import advise, doctor, evaluate, plan, recipes, run
+from lowvram.cli import advise, bench, chat, doctor, evaluate, plan, quantize, recipes, run, serve
 from lowvram.cli.terminal import printable
 from lowvram.errors import LowVramError, LowVramWarning
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run.run, plan.plan, advise.advise, recipes.recipes, doctor.doctor):
-    app.command()(command)
-app.command("eval")(evaluate.evaluate)
+for module in (run, chat, serve, plan, advise, recipes, quantize, evaluate, bench, doctor):
+    name = module.__name__.rpartition(".")[2]
+    app.command("eval" if module is evaluate else name)(getattr(module, name))
 
 
 @app.callback()

@@ -1,0 +1,5 @@
+"""`lowvram bench`."""
+
+
+def bench() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`lowvram chat`."""
+
+
+def chat() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`lowvram quantize`."""
+
+
+def quantize() -> None:
+    raise NotImplementedError

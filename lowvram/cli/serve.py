@@ -1,0 +1,5 @@
+"""`lowvram serve`."""
+
+
+def serve() -> None:
+    raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Answering a file of prompts, in one process or many."""

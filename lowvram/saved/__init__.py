@@ -1,0 +1,1 @@
+"""Writing a quantized model to a folder, and reading it back."""
