@@ -12,6 +12,7 @@ Results are kept in the work folder, so a run can be resumed, or limited with --
 import argparse
 import ctypes
 import json
+from collections import defaultdict
 from dataclasses import asdict
 from functools import cache, partial
 from pathlib import Path
@@ -25,7 +26,6 @@ from lowvram.generation.prompts import encode_passage
 from lowvram.planning.tensors import list_weights
 from lowvram.quality.calibration import SEQUENCE_TOKENS
 from lowvram.quality.metrics import WINDOW_TOKENS, Reference, cut_windows, predictions
-from lowvram.quality.statistics import gather
 from lowvram.quality.texts import calibration_passages, read_text
 from lowvram.weights.selection import Role
 from lowvram.weights.tensor import PackedTensor
@@ -110,12 +110,23 @@ class Bench:
 
     @cache  # noqa: B019
     def importance(self):
-        model, file = self.exact(), self.work / "importance"
+        file, squares = self.work / "importance", defaultdict(float)
         if not file.exists():
+            model = self.exact().model
+
+            def add(name, _module, inputs):
+                squares[f"{name}.weight"] += inputs[0][0].square().sum(0)
+
+            for name, module in model.named_modules():
+                if isinstance(module, torch.nn.Linear):
+                    module.register_forward_pre_hook(partial(add, name))
             sequences = [
                 encode_passage(self.tokenizer, text)[:SEQUENCE_TOKENS] for text in calibration_passages("auto")
             ]
-            torch.save(gather(model.model, list_weights(model.model), sequences, False, lambda _: None), file)
+            with torch.no_grad():
+                for tokens in sequences:
+                    model(torch.tensor([tokens]))
+            torch.save({name: total / sum(map(len, sequences)) for name, total in squares.items()}, file)
         return {f"model.{name}": values for name, values in torch.load(file).items()}
 
     def with_layers(self, replace):

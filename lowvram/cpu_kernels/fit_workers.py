@@ -14,21 +14,40 @@ FIELDS, VECTOR = 11, 4 * WIDTH
 
 
 @inlined
-def _step(w: int, importance: int, scale: Lanes, centre: Lanes, ratio: Lanes, half: float) -> tuple[Lanes, ...]:
-    """The new s and m, their error, and the error before the step."""
+def _moments(w: int, importance: int) -> tuple[Lanes, Lanes]:
+    """The weighted mean and variance."""
+    mean, variance = splat(0.0), splat(0.0)
+    for k in range(32):
+        mean += load(w + k * VECTOR) * read(importance + 4 * k)
+    for k in range(32):
+        apart = load(w + k * VECTOR) - mean
+        variance += apart * apart * read(importance + 4 * k)
+    return mean, variance
+
+
+@inlined
+def _step(
+    w: int, importance: int, moments: tuple[Lanes, Lanes], scale: Lanes, centre: Lanes, ratio: Lanes, half: float
+) -> tuple[Lanes, ...]:
+    """The new s and m, their error, and the error before the step.
+
+    The codes' own mean and variance follow from the weights', which keeps the loop within AVX2's registers.
+    """
     inverse, zero = splat(1.0) / scale, splat(0.0)
-    offset, code, square, rest, product, loss = centre * inverse, zero, zero, zero, zero, zero
+    offset, rest, product, loss = centre * inverse, zero, zero, zero
     for k in range(32):
         exact, weight = load(w + k * VECTOR) * inverse - offset, splat(read(importance + 4 * k))
         q = clamp(nearest(exact), -half, half - 1)
         left = exact - q
-        weighted, weighted_left = q * weight, left * weight
-        code += weighted
-        square += weighted * q
-        rest += weighted_left
-        product += weighted * left
-        loss += weighted_left * left
-    s = clamp(nearest(scale * ((product - code * rest) / (square - code * code + 1e-3) + 1.0)), 1.0, 255.0)
+        weighted = left * weight
+        rest += weighted
+        product += weighted * q
+        loss += weighted * left
+    code = (moments[0] - centre) * inverse - rest
+    together = product - code * rest
+    spread = lanes.maximum(moments[1] * inverse * inverse - together * 2.0 - loss + rest * rest, zero)
+    square = spread + code * code
+    s = clamp(nearest(scale * (together / (spread + 1e-3) + 1.0)), 1.0, 255.0)
     m = nearest(clamp((centre + scale * rest + (scale - s) * code) / ratio, -127.0, 127.0))
     shift, tilt = (centre - m * ratio) * inverse, (scale - s) * inverse
     found = loss + shift * (shift + (rest + tilt * code) * 2.0) + tilt * (tilt * square + product * 2.0)
@@ -55,14 +74,14 @@ def work(begin: int, end: int, address: int) -> None:
             store(at, x)
             low, high = lanes.minimum(low, x), lanes.maximum(high, x)
         s, m, step = load(job[S] + task * VECTOR), load(job[M] + task * VECTOR), (high - low) / (2 * half - 1)
-        least = splat(np.inf)
+        least, moments = splat(np.inf), _moments(w, importance)
         for trial in range(-1, ENDS * ENDS + POLISHES):
             scale, centre = s, m * ratio
             if 0 <= trial < ENDS * ENDS:
                 below, above = FIRST_END + END_STEP * (trial // ENDS), FIRST_END + END_STEP * (trial % ENDS)
                 scale = lanes.maximum(step * (1 - (below + above) / (2 * half - 1)), splat(1.0))
                 centre = low + step * below + scale * half
-            new_s, new_m, found, before = _step(w, importance, scale, centre, ratio, half)
+            new_s, new_m, found, before = _step(w, importance, moments, scale, centre, ratio, half)
             least = before if trial < 0 else least
             s, m = where_less(found, least, new_s, s), where_less(found, least, new_m, m)
             least = lanes.minimum(found, least)

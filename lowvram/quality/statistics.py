@@ -1,4 +1,4 @@
-"""The mean square of each matrix's inputs on some text: how much each of its columns matters."""
+"""How large each matrix's inputs are on some text, and so how much each of its columns matters."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -14,6 +14,7 @@ from lowvram.generation.cache import Settings, adopt
 from lowvram.planning.search import LEAST_CHUNK
 from lowvram.planning.tensors import Weight
 from lowvram.planning.tracing import cache_argument
+from lowvram.weights.fitting import DOMINANT
 from lowvram.weights.selection import Role
 
 BORROWED_TOKENS = 16  # an expert's own tokens are joined by this many of its layer's average
@@ -23,28 +24,34 @@ Importance = dict[str, Tensor]  # by weight: [k], or [experts, k]
 
 class _Sums:
     def __init__(self) -> None:
-        self.squares: dict[str, Tensor] = {}
+        self.powers: dict[str, Tensor] = {}  # [experts, 2, k]: of the inputs' sizes, and of their squares
         self.counts: dict[str, Tensor] = {}
 
     def add(self, weight: Weight, x: Tensor, ids: Tensor | None = None) -> None:
-        squares = x.detach().reshape(-1, x.shape[-1]).float().square().cpu()
+        sizes = x.detach().reshape(-1, x.shape[-1]).float().abs().cpu()
         stack = 1 if ids is None else weight.shape[0]
-        if weight.name not in self.squares:
-            self.squares[weight.name], self.counts[weight.name] = torch.zeros(stack, x.shape[-1]), torch.zeros(stack, 1)
-        if ids is None:
-            self.squares[weight.name] += squares.sum(0)
-            self.counts[weight.name] += len(squares)
-        elif len(ids):
-            self.squares[weight.name].index_add_(0, ids.cpu(), squares.repeat_interleave(len(ids) // len(squares), 0))
-            self.counts[weight.name] += ids.cpu().bincount(minlength=stack)[:, None]
+        if weight.name not in self.powers:
+            self.powers[weight.name], self.counts[weight.name] = torch.zeros(stack, 2, x.shape[-1]), torch.zeros(stack)
+        for total, values in zip(self.powers[weight.name].unbind(1), (sizes, sizes.square()), strict=True):
+            if ids is None:
+                total += values.sum(0)
+            elif len(ids):
+                total.index_add_(0, ids.cpu(), values.repeat_interleave(len(ids) // len(values), 0))
+        self.counts[weight.name] += len(sizes) if ids is None else ids.cpu().bincount(minlength=stack)
 
-    def means(self) -> Importance:
+    def importance(self) -> Importance:
+        """The mean square is what counts, but a few tokens decide it, and on other text those are others. So the mean
+        size, squared, stands in for it, except in the columns that dwarf the rest."""
         found = {}
-        for name, squares in self.squares.items():
-            counts = self.counts[name]
-            means = squares.add_(BORROWED_TOKENS * squares.sum(0) / counts.sum()).div_(counts + BORROWED_TOKENS)
+        while self.powers:
+            name, powers = self.powers.popitem()
+            counts = self.counts[name][:, None, None]
+            means = powers.add_(BORROWED_TOKENS * powers.sum(0) / counts.sum()).div_(counts + BORROWED_TOKENS)
             if means.isfinite().all():  # else it saw no token
-                found[name] = means.squeeze(0) if len(means) == 1 else means
+                steady, squares = means[:, 0].square(), means[:, 1]
+                usual = squares.median(1, keepdim=True).values
+                steady *= (usual / steady.median(1, keepdim=True).values).nan_to_num(1, 1)
+                found[name] = steady.maximum(squares - DOMINANT * usual).squeeze(0)
         return found
 
 
@@ -84,4 +91,4 @@ def gather(
         for tokens in sequences:
             _run(model, tokens, chunked)
             done(len(tokens))
-    return sums.means()
+    return sums.importance()

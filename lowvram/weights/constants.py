@@ -4,5 +4,5 @@
 MXFP4_CODES = tuple(16 + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
 
 # Each end of the grid is tried at ENDS places, counted in codes inwards from the group's extreme weight.
-ENDS, FIRST_END, END_STEP = 4, -0.35, 0.35
+ENDS, FIRST_END, END_STEP = 6, -0.75, 0.35
 POLISHES = 1  # further steps from the best

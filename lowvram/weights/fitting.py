@@ -1,6 +1,6 @@
 """Choosing each group's scale and centre so that the error is least where the inputs are large.
 
-A group has only 32 weights, so much depends on where its grid happens to fall among them. The search starts from 16
+A group has only 32 weights, so much depends on where its grid happens to fall among them. The search starts from 36
 placings of the grid's two ends, takes a step of weighted least squares from each, rounds that to the 8-bit values that
 are stored, and keeps the one whose error is then least. `search` is the reference for the kernels of the same name.
 """
@@ -74,7 +74,7 @@ def _fit_int8(w: Tensor, importance: Tensor) -> Words:
 
 
 def encoder(format: Format, importance: Tensor | None, k: int, kernel: Search) -> Callable[[Tensor], Words]:
-    """In place of `format.encode`. importance [k] is the mean square of each input; without it, all count alike."""
+    """In place of `format.encode`. importance [k] is how large each input is, squared; without it, all count alike."""
     if format.table or (format is INT8 and (importance is None or not is_spiky(importance))):
         return format.encode
     weights = torch.ones(k) if importance is None else importance.float() / importance.max().clamp_min(1e-30)

@@ -11,7 +11,7 @@ def builds(capability):
     from lowvram.triton_kernels import attending, launch, tiles
 
     dtypes = [torch.float16, torch.float32] + [torch.bfloat16] * (capability >= 80)
-    found = {"fit": launch.fit_build(4, (4, -0.35, 0.35, 1)), "merge": attending.merge_build(torch.float16, 256, True)}
+    found = {"fit": launch.fit_build(4, (6, -0.75, 0.35, 1)), "merge": attending.merge_build(torch.float16, 256, True)}
     for turn, width in enumerate((64, 128, 256, 512), capability):
         dtype, flags = dtypes[turn % len(dtypes)], (turn % 4 != 0, turn % 3 != 0, turn % 2 != 0)
         found[f"attention-{width}-{dtype}"] = attending.span_build(capability, dtype, dtype, (width, width), flags)
