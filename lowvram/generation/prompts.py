@@ -1,26 +1,59 @@
 """Chat templates: what goes into the model, and the token at which its turn ends."""
 
 import contextlib
+import re
 from typing import Any
 
-from lowvram.errors import ConfigError, first_line
+from lowvram.errors import ConfigError, OptionError, first_line
 
 _MARK = "the end of an answer"
+_SLICE = 2**16  # characters
+_UNDECODED = re.compile("[\ud800-\udfff]")  # Python's stand-ins for bytes that are not UTF-8
 
 
-def _render(tokenizer: Any, messages: list[dict[str, str]], **options: bool) -> str:
+class TooLongError(OptionError):
+    """A prompt, or a prompt with its answer, is longer than the context."""
+
+    def __init__(self, tokens: int, context: int, answer: int | None = None, exact: bool = True) -> None:
+        asked = f" and {answer:,} more are asked for" if answer and tokens < context else ""
+        super().__init__(
+            f"The prompt has {'' if exact else 'about '}{tokens:,} tokens{asked}, and the context holds {context:,}."
+        )
+
+
+def render(tokenizer: Any, messages: list[dict[str, Any]], **options: Any) -> str:
     try:
         return tokenizer.apply_chat_template(messages, tokenize=False, **options)
     except Exception as error:  # a template is a program, and can raise anything
-        raise ConfigError(f"The model's chat template fails: {first_line(error)}.") from error
+        raise ConfigError(f"The model's chat template fails: {first_line(error).rstrip('.')}.") from error
 
 
-def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:
+def check_text(prompt: str) -> None:
+    if not prompt.strip():
+        raise OptionError("The prompt is empty.")
+    if _UNDECODED.search(prompt):
+        raise OptionError("The prompt is not valid UTF-8.")
+
+
+def encode(tokenizer: Any, text: str, context: int | None = None, templated: bool = False) -> list[int]:
+    """A text far past the context is refused from its first slices: a tokenizer takes 100 times its input's memory."""
+    check_text(text)
+    if context and len(text) > _SLICE:
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            count += len(tokenizer(text[start : start + _SLICE], verbose=False).input_ids)
+            if count > 2 * context:
+                raise TooLongError(count * len(text) // min(len(text), start + _SLICE), context, exact=False)
+    return tokenizer(text, add_special_tokens=not templated, verbose=False).input_ids
+
+
+def encode_prompt(tokenizer: Any, prompt: str, context: int | None = None) -> list[int]:
     """One user turn where the model has a chat template, else text to continue."""
     if not tokenizer.chat_template:
-        return tokenizer(prompt, verbose=False).input_ids
-    text = _render(tokenizer, [{"role": "user", "content": prompt}], add_generation_prompt=True)
-    return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        return encode(tokenizer, prompt, context)
+    check_text(prompt)
+    text = render(tokenizer, [{"role": "user", "content": prompt}], add_generation_prompt=True)
+    return encode(tokenizer, text, context, templated=True)
 
 
 def encode_passage(tokenizer: Any, passage: str) -> list[int]:
@@ -28,7 +61,7 @@ def encode_passage(tokenizer: Any, passage: str) -> list[int]:
     question, sign, answer = passage.partition("\n>>> ")
     if sign and tokenizer.chat_template:
         with contextlib.suppress(ConfigError):  # which `load` reports once, when it looks for the end of a turn
-            text = _render(tokenizer, [{"role": "user", "content": question}, {"role": "assistant", "content": answer}])
+            text = render(tokenizer, [{"role": "user", "content": question}, {"role": "assistant", "content": answer}])
             return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     return tokenizer(passage, verbose=False).input_ids
 
@@ -37,7 +70,7 @@ def end_of_turn(tokenizer: Any) -> list[int]:
     """The added token that the template writes straight after an answer, if there is one."""
     if not tokenizer.chat_template:
         return []
-    text = _render(tokenizer, [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}])
+    text = render(tokenizer, [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}])
     after = text.partition(_MARK)[2].lstrip()
     matches = [(len(token), index) for token, index in tokenizer.get_added_vocab().items() if after.startswith(token)]
     return [max(matches)[1]] if after and matches else []

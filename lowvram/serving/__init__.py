@@ -1,1 +1,1 @@
-"""The HTTP server."""
+"""The engine that runs many requests at once, and the HTTP server and the chat on top of it."""
