@@ -6,7 +6,7 @@ import shutil
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import torch
 
 from lowvram.diagnosis import unusable_gpu, wheel_advice
 from lowvram.errors import OptionError, SetUpError, first_line
+from lowvram.launch import local_place, ram_share, sees_own_cards
 from lowvram.limits import cpu_quota, memory_headroom
 from lowvram.planning.cards import Card, find_card, nearest_card, parse_gpus
 from lowvram.planning.devices import GIB, MIB, Device, Hardware, size_text
@@ -76,13 +77,14 @@ def free_memory(name: str) -> int | None:
     return _free_ram() if name == "cpu" else None
 
 
-def _real_card(index: int) -> Device:
+def _real_card(index: int, sharers: int) -> Device:
     facts, checked, name = torch.cuda.get_device_properties(index), verdict(index), f"cuda:{index}"
     capability = 10 * facts.major + facts.minor
     card = find_card(facts.name, facts.total_memory) or nearest_card(capability, facts.total_memory / GIB)
     spills = sys.platform == "win32" or "microsoft" in platform.release().lower()
+    budget = min(free_memory(name) or 0, facts.total_memory // sharers - torch.cuda.memory_allocated(index))
     return replace(
-        _from_card(card, index), budget=free_memory(name) or 0, label=facts.name, capability=capability,
+        _from_card(card, index), budget=max(0, budget), label=facts.name, capability=capability,
         reserve=WINDOWS_RESERVE if spills else CUDA_RESERVE, slow_float16=checked.slow_float16,
         tuned=not checked.kernel_problem and forced_backend() != "torch", held=torch.cuda.memory_allocated(index),
     )  # fmt: skip
@@ -108,7 +110,7 @@ def _disk(folder: Path | None) -> Device | None:
         raise OptionError(f"offload_folder {folder} cannot be used: {error.strerror}.") from error
     if not existing.is_dir():
         raise OptionError(f"offload_folder is {folder}, but {existing} is a file.")
-    return Device("disk", shutil.disk_usage(existing).free, str(folder), bandwidth=1.5e9)
+    return Device("disk", shutil.disk_usage(existing).free // local_place().processes, str(folder), bandwidth=1.5e9)
 
 
 def _limited(hardware: Hardware, limits: Mapping[str, int] | None) -> Hardware:
@@ -119,6 +121,15 @@ def _limited(hardware: Hardware, limits: Mapping[str, int] | None) -> Hardware:
     return replace(hardware, gpus=gpus, ram=limit(hardware.ram), disk=hardware.disk and limit(hardware.disk))
 
 
+def _own_cards(cards: list[str], limits: Mapping[str, int] | None) -> tuple[Sequence[str], int]:
+    """Under a launcher: this process's cards among those that `limits` allows, and how many processes share them."""
+    allowed, place = [name for name in cards if limits is None or name in limits], local_place()
+    own, sharers = place.cards(cards)
+    if sharers > 1 and sees_own_cards():
+        return allowed, 1
+    return (kept, sharers) if (kept := [name for name in own if name in allowed]) else place.cards(allowed)
+
+
 def detect(options: Options, to_be_freed: Iterable[torch.Tensor] = ()) -> Hardware:
     limits, freed = options.max_memory, Counter[str]()
     for tensor in to_be_freed:
@@ -127,23 +138,25 @@ def detect(options: Options, to_be_freed: Iterable[torch.Tensor] = ()) -> Hardwa
     if wants_cards and (problem := unusable_gpu()):
         raise SetUpError(f"{problem} To run on the CPU instead, pass max_memory={{'cpu': ...}} (--max-memory cpu=...).")
     cards = [f"cuda:{index}" for index in range(torch.cuda.device_count() if wants_cards else 0)]
-    gpus, warnings = [], []
+    gpus, warnings, (own, sharers), (rank, processes) = [], [], _own_cards(cards, limits), local_place()
     for index, name in enumerate(cards):
-        if limits is not None and name not in limits:
+        if name not in own:
             continue
         if problem := verdict(index).card_problem:
             major, minor = torch.cuda.get_device_capability(index)
             remedy = wheel_advice(10 * major + minor) or "`lowvram doctor` may tell why."
             warnings.append(f"{name} is left out, since it failed its check: {problem}. {remedy}")
         else:
-            gpus.append(_real_card(index))
+            gpus.append(_real_card(index, sharers))
     if warnings and not gpus:
         raise SetUpError(f"{' '.join(warnings)} To run on the CPU instead, pass max_memory={{'cpu': ...}}.")
     held = sum(use.weights for model in _loaded for use in _uses(model) if use.device == "cpu")
-    devices = *gpus, replace(_ram(_free_ram(), bool(gpus)), held=held)
+    devices = *gpus, replace(_ram(ram_share(_free_ram()), bool(gpus)), held=held)
     *gpus, ram = (replace(d, budget=d.budget + freed[d.name], held=max(0, d.held - freed[d.name])) for d in devices)
     numba = NUMBA_RESERVE * ("lowvram.cpu_kernels.compiled" not in sys.modules)
-    found = _limited(Hardware(tuple(gpus), ram, _disk(options.offload_folder), numba, (), tuple(warnings)), limits)
+    notes = (f"This is process {rank} of a launcher's {processes} here, and has its share of the cards and the RAM.",)
+    disk = _disk(options.offload_folder)
+    found = _limited(Hardware(tuple(gpus), ram, disk, numba, notes * (processes > 1), tuple(warnings)), limits)
     others = [
         _other_device(name, size, cards) for name, size in (limits or {}).items() if name not in (*cards, "cpu", "disk")
     ]
