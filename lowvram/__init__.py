@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from lowvram.errors import LowVramError, LowVramWarning
 
 if TYPE_CHECKING:
-    from lowvram.api import advise, load, plan, quantize
+    from lowvram.api import advise, load, plan, quantize, register
 
-__all__ = ["LowVramError", "LowVramWarning", "advise", "load", "plan", "quantize"]
+__all__ = ["LowVramError", "LowVramWarning", "advise", "load", "plan", "quantize", "register"]
 
 # In a checkout, triton_kernels/ and recipes/ stand beside this package and not inside it.
 if not (Path(__file__).parent / "triton_kernels").is_dir():

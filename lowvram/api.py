@@ -1,4 +1,4 @@
-"""`load`, `quantize`, `plan` and `advise`: the steps of each, in order."""
+"""`load`, `quantize`, `plan`, `advise` and `register`: the steps of each, in order."""
 
 import contextlib
 import gc
@@ -11,15 +11,14 @@ import torch
 
 from lowvram.errors import DoesNotFitError, LowVramError, OptionError, warn
 from lowvram.loading import text_files
-from lowvram.loading.architecture import leave_out_towers
-from lowvram.loading.binding import bind
-from lowvram.loading.checkpoint import open_checkpoint, weight_files
+from lowvram.loading.merging import check_merges
 from lowvram.loading.passes import Passes
-from lowvram.loading.source import HubOptions, find_source, read_json
+from lowvram.loading.source import HubOptions, Source, find_source, read_json
 from lowvram.loading.streaming import MemoryTakenError, check_finite
+from lowvram.opening import opened
 from lowvram.planning.advice import Advice, make_advice
 from lowvram.planning.devices import Hardware, size_text
-from lowvram.planning.footprint import measure
+from lowvram.planning.footprint import Footprint, measure
 from lowvram.planning.hardware import describe, detect
 from lowvram.planning.options import Options, parse_options
 from lowvram.planning.plan import Plan
@@ -28,6 +27,7 @@ from lowvram.planning.recipes import read_recipe
 from lowvram.planning.tensors import list_weights
 from lowvram.quality.calibration import cache_file, prepare
 from lowvram.quality.texts import calibration_passages
+from lowvram.saved import registration
 from lowvram.survey import Survey, check_plan, survey
 from lowvram.weights.pages import release_freed_memory
 from lowvram.weights.tensor import PackedTensor
@@ -49,6 +49,7 @@ def advise(model_id: PathLike, hardware: str | dict[str, Any] | Hardware | None 
     extra = (
         ", text_only=True" * found.architecture.lost_towers
         + ", trust_remote_code=True" * found.source.trust_remote_code
+        + "".join(f", adapter={adapter.name!r}" for adapter in found.source.adapters[-1:])
     )
     return make_advice(found.plan(machine), found.footprint, machine, found.recipe, found.options, extra)
 
@@ -65,6 +66,7 @@ def load(
     max_memory: dict[int | str, int | str] | str | None = None,
     offload_folder: PathLike | None = None,
     calibration: Text = "auto",
+    adapter: PathLike | None = None,
     plan: Plan | PathLike | None = None,
     progress: bool | None = None,
     **options: Any,
@@ -77,7 +79,7 @@ def load(
     """
     choices = {"recipe": recipe, "precision": precision, "dtype": dtype, "context": context, "batch": batch}
     limits = {"kv_cache": kv_cache, "max_memory": max_memory, "offload_folder": offload_folder}
-    found = survey(model_id, choices | limits | options | {"calibration": calibration})
+    found = survey(model_id, choices | limits | options | {"calibration": calibration, "adapter": adapter})
     given, hardware = _given_plan(plan, found.options), detect(found.options)
     try:
         return _load(found, hardware, given, progress)
@@ -123,35 +125,48 @@ def _fitting(plan: Plan, hardware: Hardware) -> Plan:
 
 
 def _load(found: Survey, hardware: Hardware, given: Plan | None, progress: bool | None) -> Any:
-    source, architecture = found.source, found.architecture
+    source, architecture, hardware = found.source, found.architecture, found.with_disk(hardware)
     plan = _fitting(given or found.plan(hardware), hardware)
     if given:
         check_plan(given, found.footprint, hardware)
-    generates = architecture.model_class.can_generate()
+    generates, reads_text = architecture.model_class.can_generate(), text_files.reads_text(architecture.skeleton)
     generation_config = text_files.read_generation_config(source) if generates else None
-    reads_text = _reads_text(architecture.skeleton)
-    tokenizer = text_files.tokenizer_if_any(source, architecture.config) if reads_text else None
-    stops, files = text_files.template_stops(tokenizer) if generates else [], weight_files(source)
-    ours = not found.request.attn_implementation
-    with open_checkpoint(files) as tensors, torch.inference_mode(False), torch.no_grad():
-        model = bind(architecture, tensors, plan.torch_dtype)
-        if found.request.text_only:
-            leave_out_towers(model)
-        if set(list_weights(model)) != set(found.footprint.weights):
+    # A save that stays as it is has nothing to calibrate, and its generation config has the stops already.
+    settled = found.manifest and not found.adapters and not _to_fit(found.footprint, plan).formats
+    tokenizer = text_files.tokenizer_if_any(source, architecture.config) if reads_text and not settled else None
+    stops, ours = text_files.template_stops(tokenizer) if generates else [], not found.request.attn_implementation
+    with torch.inference_mode(False), torch.no_grad(), opened(found, plan.torch_dtype) as files:
+        model, footprint = files.model, found.footprint
+        if retied := set(list_weights(model)) != set(footprint.weights):
             if given:
                 warn("The checkpoint ties other tensors than its config does, so the model is planned again.")
-            found = replace(found, footprint=measure(model, architecture.config.dtype, ours))
-            plan = _fitting(found.plan(hardware), hardware)
+            footprint = measure(model, architecture.config.dtype, ours)
+        if retied or files.provenance != found.footprint.provenance:
+            found = replace(found, footprint=replace(footprint, provenance=files.provenance))
+            plan = plan if given and not retied else _fitting(found.plan(hardware), hardware)
+        check_merges(files.provenance, plan.formats)
         if generates:
             model.generation_config = generation_config or model.generation_config
             text_files.add_stops(model.generation_config, stops)
-        text = prepare(found.footprint, plan, tokenizer, found.passages, reads_text)
+        text = prepare(found.footprint, _to_fit(found.footprint, plan), tokenizer, found.passages, reads_text)
         del tokenizer
-        passes = Passes(model, found.footprint, plan, found.options.offload_folder, progress, ours)
-        passes.from_files(text, cache_file(text, files, architecture.config, plan) if text else None)
+        passes = Passes(model, found.footprint, plan, found.offload_folder, progress, ours)
+        passes.from_files(text, cache_file(text, files.files, architecture.config, plan) if text else None)
 
-    model.name_or_path = model.config.name_or_path = source.name
+    model.lowvram_source, model.lowvram_mapped = source.without_token(), files.mapped
+    model.name_or_path = model.config.name_or_path = found.name
     return model
+
+
+def _to_fit(footprint: Footprint, plan: Plan) -> Plan:
+    """With the formats of only those tensors that do not keep their codes."""
+    kept = footprint.provenance.kept(plan.formats)
+    return replace(plan, formats={name: format for name, format in plan.formats.items() if name not in kept})
+
+
+def register() -> None:
+    """From now on, transformers' `from_pretrained` reads the folders that lowvram saved, by calling `load`."""
+    registration.register(load)
 
 
 def quantize(
@@ -187,10 +202,12 @@ def quantize(
     hardware = detect(options, to_be_freed=tensors)
     plan = _fitting(make_plan(type(model).__name__, footprint, hardware, ladder, options), hardware)
     del tensors
-    tokenizer = _tokenizer_of(model) if tokenizer is None and passages else tokenizer
-    text = prepare(footprint, plan, tokenizer, passages, _reads_text(model))
+    if (source := _source_of(model)) and tokenizer is None and passages:
+        tokenizer = text_files.tokenizer_if_any(source, model.config)
+    text = prepare(footprint, plan, tokenizer, passages, text_files.reads_text(model))
     with torch.inference_mode(False), torch.no_grad():
         Passes(model, footprint, plan, options.offload_folder, progress).in_memory(text)
+    model.lowvram_source = source
     return model
 
 
@@ -207,13 +224,8 @@ def _check_quantizable(model: Any) -> None:
             check_finite(weight.detach(), name)
 
 
-def _tokenizer_of(model: Any) -> Any:
-    """The one where the model came from, if that is still at hand."""
+def _source_of(model: Any) -> Source | None:
+    """Where the model came from, if that is still at hand."""
     with contextlib.suppress(LowVramError):
-        source = find_source(getattr(model, "name_or_path", ""), HubOptions(local_files_only=True))
-        return text_files.tokenizer_if_any(source, model.config)
+        return find_source(getattr(model, "name_or_path", ""), HubOptions(local_files_only=True)).without_token()
     return None
-
-
-def _reads_text(model: Any) -> bool:
-    return getattr(model, "main_input_name", None) == "input_ids"

@@ -1,20 +1,32 @@
 """All that is known of a model before any of its weights are read."""
 
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
+import torch
+import transformers
+
+from lowvram.cache import cache_folder
 from lowvram.errors import OptionError, some_of
+from lowvram.imported.schemes import Scheme, find_scheme
+from lowvram.loading.adapter import Adapter, read_adapter
 from lowvram.loading.architecture import Architecture, Request, read_architecture
+from lowvram.loading.binding import assign
 from lowvram.loading.compatibility import translate
+from lowvram.loading.config_checks import take_quantization
 from lowvram.loading.source import HubOptions, Source, find_source
 from lowvram.planning.devices import Hardware
 from lowvram.planning.footprint import Footprint, measure
+from lowvram.planning.hardware import describe
 from lowvram.planning.options import Options, parse_options
 from lowvram.planning.plan import Plan
 from lowvram.planning.planner import make_plan
 from lowvram.planning.recipes import Recipe, read_recipe
 from lowvram.quality.texts import calibration_passages
+from lowvram.saved.folder import recover
+from lowvram.saved.manifest import Manifest, is_stamp, read_manifest
 from lowvram.weights.selection import Role
 
 
@@ -27,9 +39,33 @@ class Survey:
     architecture: Architecture
     footprint: Footprint
     passages: tuple[str, ...]  # to calibrate on
+    manifest: Manifest | None = None  # if lowvram saved it
+    scheme: Scheme | None = None  # if another tool quantized it
+    adapters: tuple[Adapter, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """What loads the same weights again. PEFT notes it as the base of an adapter that is trained on them."""
+        return (self.source, *self.source.adapters)[-1].name
+
+    @property
+    def offload_folder(self) -> Path | None:
+        """A saved model is mapped from its own files, but for floats that are wanted in another type."""
+        as_saved = self.footprint.provenance.as_saved(self.options.precision) and not self.adapters
+        return self.options.offload_folder or (cache_folder() / "offload" if as_saved else None)
+
+    def with_disk(self, hardware: Hardware) -> Hardware:
+        if not self.manifest or not self.footprint.provenance.as_saved(self.options.precision):
+            return hardware
+        disk = describe({"gpus": "none", "ram": 2**30}, Options(offload_folder=self.offload_folder)).disk
+        if disk is None:
+            return hardware
+        priors, limit = self.footprint.provenance.priors, (self.options.max_memory or {}).get("disk", 2**62)
+        mapped = sum(w.nbytes(priors[w.name].format, torch.float32) for w in self.footprint.weights if w.name in priors)
+        return replace(hardware, disk=replace(disk, budget=min(limit, disk.budget + mapped), label=self.source.name))
 
     def plan(self, hardware: Hardware) -> Plan:
-        return make_plan(self.source.name, self.footprint, hardware, self.recipe, self.options)
+        return make_plan(self.source.name, self.footprint, self.with_disk(hardware), self.recipe, self.options)
 
 
 def survey(model_id: str | os.PathLike[str], arguments: dict[str, Any]) -> Survey:
@@ -40,13 +76,51 @@ def survey(model_id: str | os.PathLike[str], arguments: dict[str, Any]) -> Surve
         return {field.name: left.pop(field.name) for field in fields(kind) if field.name in left}
 
     options, request, hub = parse_options(**take(Options)), Request(**take(Request)), HubOptions(**take(HubOptions))
-    trusted = left.pop("trust_remote_code", False) is True
+    trusted, adapter = left.pop("trust_remote_code", False) is True, left.pop("adapter", None)
     passages = calibration_passages(left.pop("calibration", "auto"))
     options = translate(options, left)
-    recipe, source = read_recipe(options.recipe), find_source(model_id, hub, trusted)
-    architecture = read_architecture(source, request)
+    recipe, source = read_recipe(options.recipe), find_source(model_id, hub, trusted, adapter)
+    settings, adapters = take_quantization(source.config_fields()), tuple(map(read_adapter, source.adapters))
+    if is_stamp(settings):
+        manifest, scheme = _read_save(source, settings), None
+        request = replace(request, text_only=request.text_only or manifest.text_only)
+    else:
+        manifest, scheme = None, find_scheme(source, settings)
+    architecture = _architecture(source, request, manifest, adapters)
     footprint = measure(architecture.skeleton, architecture.config.dtype, not request.attn_implementation)
-    return Survey(options, recipe, request, source, architecture, footprint, passages)
+    if manifest or scheme:
+        provenance = (manifest or scheme).provenance(footprint.weights)  # type: ignore[union-attr]
+        footprint = replace(footprint, provenance=provenance)
+    return Survey(options, recipe, request, source, architecture, footprint, passages, manifest, scheme, adapters)
+
+
+def _read_save(source: Source, stamp: dict[str, Any]) -> Manifest:
+    if source.folder:
+        recover(source.folder)
+    return read_manifest(source, stamp)
+
+
+def _architecture(
+    source: Source, request: Request, manifest: Manifest | None, adapters: tuple[Adapter, ...]
+) -> Architecture:
+    """A save and an adapter know their model's class. A save also knows its ties, and an adapter its sizes."""
+    if request.model_class is None and (manifest or adapters):
+        stated = source.config_fields()
+        saved = stated.get("architectures") if manifest and not source.trust_remote_code else None
+        names = [*(adapter.model_class for adapter in reversed(adapters)), *(saved or ())]
+        classes = (found for name in names if (found := getattr(transformers, str(name), None)))
+        suited = (c for c in classes if not hasattr(c, "config_class") or c.config_class.model_type == stated.get("model_type"))
+        request = replace(request, model_class=next(suited, None))
+    architecture = read_architecture(source, request)
+    for adapter in adapters:
+        if config := adapter.resized(architecture):
+            architecture = read_architecture(source, replace(request, config=config))
+    if manifest:
+        own = architecture.skeleton.state_dict(keep_vars=True)
+        groups = ([name for name in entry.names if name in own] for entry in manifest.tensors)
+        tied = (dict.fromkeys(names, own[names[0]].detach()) for names in groups if names)
+        assign(architecture.skeleton, {name: tensor for group in tied for name, tensor in group.items()})
+    return architecture
 
 
 def check_plan(plan: Plan, footprint: Footprint, hardware: Hardware) -> None:

@@ -23,6 +23,7 @@ _LOADING: dict[str, tuple[Any, Any, str]] = {
     "max_memory": (str | None, None, "As in 0=6GiB,cpu=16GiB. A GPU that is left out is not used."),
     "offload_folder": (str | None, None, "A folder that may hold what RAM cannot."),
     "calibration": (str, "auto", "auto for the built-in text, none, or a file of your own text."),
+    "adapter": (str | None, None, "A LoRA adapter to merge into the model: a Hub id or a folder."),
     "revision": (str | None, None, "A branch, tag or commit on the Hub."),
     "cache_dir": (str | None, None, "Where downloads are kept."),
     "local_files_only": (bool, False, "Use only what is already downloaded."),

@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from lowvram.errors import ConfigError, LowVramError, OptionError, first_line
-from lowvram.loading.config_checks import check_fields, sections
+from lowvram.loading.config_checks import QUANTIZATION_FIELDS, check_fields, sections, take_quantization
 from lowvram.loading.quiet import building
 from lowvram.loading.source import Source, read_json
 
@@ -31,7 +32,7 @@ class Architecture:
 
     @property
     def lost_towers(self) -> bool:
-        return any(isinstance(module, LeftOut) for module in self.skeleton.modules())
+        return lost_towers(self.skeleton)
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class LeftOut(torch.nn.Module):
         raise OptionError("This model was loaded with text_only=True, so it cannot read images or audio.")
 
     dtype = property(forward)  # what most models ask of a tower before they call it
+
+
+def lost_towers(model: Any) -> bool:
+    return any(isinstance(module, LeftOut) for module in model.modules())
 
 
 def leave_out_towers(model: Any) -> None:
@@ -133,6 +138,8 @@ def _build(source: Source, config: Any, request: Request) -> Architecture:
     if model_class.config_class is config.sub_configs.get("text_config", object):
         config = config.get_text_config()
     config = copy.deepcopy(config)
+    for part, name in product((config, config.get_text_config()), QUANTIZATION_FIELDS):
+        vars(part).pop(name, None)
     if request.attn_implementation:
         config._attn_implementation = request.attn_implementation
     with torch.device("meta"):
@@ -171,12 +178,13 @@ def read_architecture(source: Source, request: Request) -> Architecture:
     if isinstance(given, transformers.PreTrainedConfig):
         file, fields = "The config", given.to_dict()
     elif given is None:
-        file, fields = f"{source.name}/config.json", source.json("config.json") or {}
+        file, fields = f"{source.name}/config.json", source.config_fields()
     elif isinstance(given, str | os.PathLike):
         path = Path(given, "config.json") if Path(given).is_dir() else Path(given)
         file, fields = str(path), read_json(path)
     else:
         raise OptionError(f"config must be a transformers config or the path of one, not a {type(given).__name__}.")
+    take_quantization(fields)
     check_fields(fields, file)
 
     def attempt(fields: dict[str, Any], request: Request = request) -> Architecture:

@@ -1,6 +1,7 @@
 """Lets transformers build the model and match the checkpoint to it, and refuses what it would let pass."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -18,16 +19,45 @@ _PACKED_NAMES = re.compile(
 _NUMBERED = re.compile(r"\.\d+\.")
 
 
-def bind(architecture: Architecture, tensors: dict[str, Deferred], dtype: torch.dtype) -> Any:
-    """A model whose weights are all still deferred, but for a new head's."""
+def bind(
+    architecture: Architecture, tensors: dict[str, Deferred], dtype: torch.dtype, exact: dict[str, Deferred]
+) -> Any:
+    """A model whose weights are all still deferred, but for a new head's.
+
+    `exact` holds those of the tensors that have the model's own names, layouts and ties, whatever its config says.
+    """
     _refuse_quantized(tensors)
+    wanted = {name: tensor.shape for name, tensor in architecture.skeleton.state_dict(keep_vars=True).items()}
     with building():
-        # transformers would fill what is missing with random numbers, in RAM. So the first pass is on the meta device.
-        trial, report = _from_pretrained(architecture, tensors, dtype, device_map="meta", ignore_mismatched_sizes=True)
-        _check_shapes(report["mismatched_keys"])
-        _check_missing(set(report["missing_keys"]), architecture.new_head)
-        _check_leftovers(set(report["unexpected_keys"]), trial)
-        return _from_pretrained(architecture, tensors, dtype)[0]
+        if architecture.lost_towers or {name: tensor.shape for name, tensor in exact.items()} != wanted:
+            # transformers would fill what is missing with random numbers, in RAM. So this pass is on the meta device.
+            options = {"device_map": "meta", "ignore_mismatched_sizes": True}
+            trial, report = _from_pretrained(architecture, tensors, dtype, **options)
+            _check_shapes(report["mismatched_keys"])
+            _check_missing(report["missing_keys"] & wanted.keys(), architecture.new_head)
+            _check_leftovers(set(report["unexpected_keys"]), trial)
+            absent = {name: trial.get_parameter_or_buffer(name) for name in report["missing_keys"] - wanted.keys()}
+            tensors = tensors | {name: _left_out(name, like) for name, like in absent.items()}
+        model = _from_pretrained(architecture, tensors, dtype)[0]
+    assign(model, {name: tensor for name, tensor in exact.items() if name in wanted})
+    return model
+
+
+def _left_out(name: str, like: torch.Tensor) -> Deferred:
+    """Stands for a tensor of a tower that will be dropped."""
+    return Deferred(like.shape, like.dtype, torch.zeros((), dtype=like.dtype).expand(like.shape).__getitem__, name)
+
+
+def assign(model: Any, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Names that are given the same tensor are tied, and no others."""
+    made: dict[int, torch.Tensor] = {}
+    for name, tensor in tensors.items():
+        path, _, leaf = name.rpartition(".")
+        old = getattr(owner := model.get_submodule(path), leaf)
+        if id(tensor) not in made:
+            new = tensor.detach().to(old.dtype)
+            made[id(tensor)] = torch.nn.Parameter(new, old.requires_grad) if leaf in owner._parameters else new
+        setattr(owner, leaf, made[id(tensor)])
 
 
 def _from_pretrained(
@@ -60,7 +90,7 @@ def _refuse_quantized(tensors: dict[str, Deferred]) -> None:
         file = tensor.origin.rpartition(" in ")[2]
         if _PACKED_NAMES.search(name):
             raise already_quantized(name, file, "is part of a packed weight")
-        if name.endswith(("weight", "_proj")) and not tensor.is_floating_point():
+        if name.endswith(("weight", "_proj")) and (tensor.itemsize == 1 or not tensor.is_floating_point()):
             raise already_quantized(name, file, f"has the type {tensor.dtype}")
 
 

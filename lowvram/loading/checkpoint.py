@@ -5,34 +5,25 @@ import pickle
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
-from io import BufferedReader
+from io import FileIO
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from lowvram.errors import CheckpointError, first_line, warn
+from lowvram.errors import CheckpointError, warn
 from lowvram.loading.deferred import Box, Deferred
+from lowvram.loading.reader import Reader, Stored, damaged
 from lowvram.loading.source import Source
 
-_DTYPES = {
+DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool,
     "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
 }  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Stored:
-    """Where a tensor lies."""
-
-    file: BufferedReader
-    offset: int  # bytes
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
 
 
 def weight_files(source: Source) -> list[Path]:
@@ -44,7 +35,7 @@ def weight_files(source: Source) -> list[Path]:
             shards = index.get("weight_map")
             if not isinstance(shards, dict) or not shards or not all(isinstance(v, str) for v in shards.values()):
                 raise CheckpointError(f"{name}.index.json of {source.name} has no weight_map from tensors to files.")
-            return [_shard(source, shard, f"{name}.index.json") for shard in sorted(set(shards.values()))]
+            return [shard(source, file, f"{name}.index.json") for file in sorted(set(shards.values()))]
     source.file("model.safetensors")  # raises if the Hub is out of reach
     where = " in the cache, and lowvram is offline" if source.offline else ""
     raise CheckpointError(
@@ -52,7 +43,7 @@ def weight_files(source: Source) -> list[Path]:
     )
 
 
-def _shard(source: Source, name: str, index: str) -> Path:
+def shard(source: Source, name: str, index: str) -> Path:
     if Path(name).is_absolute() or ".." in PurePosixPath(name.replace("\\", "/")).parts:
         raise CheckpointError(f"{index} of {source.name} names {name}, which is outside the model's folder.")
     if path := source.file(name):
@@ -60,72 +51,27 @@ def _shard(source: Source, name: str, index: str) -> Path:
     raise CheckpointError(f"{name} is missing from {source.name}, though {index} lists it.")
 
 
-class _Reader:
-    """Keeps the bytes that it read last: columns of a matrix are asked for in turn, and each ask spans all its rows."""
-
-    def __init__(self) -> None:
-        self._last: tuple[BufferedReader, int, Tensor] | None = None
-
-    def read(self, stored: Stored, box: Box) -> Tensor:
-        sizes, size = [part.stop - part.start for part in box], stored.dtype.itemsize
-        if 0 in sizes:
-            return torch.empty(sizes, dtype=stored.dtype)
-        first = sum(part.start * stride for part, stride in zip(box, stored.strides, strict=True))
-        # Whole rows are read, along the outermost dimension of which the box takes more than one entry.
-        row = max((stride for stride, count in zip(stored.strides, sizes, strict=True) if count > 1), default=0)
-        inner = [
-            (part.start, stride, full)
-            for part, stride, full in zip(box, stored.strides, stored.shape, strict=True)
-            if stride < row
-        ]
-        skipped = sum(start * stride for start, stride, _ in inner)
-        outer = sum((count - 1) * stride for count, stride in zip(sizes, stored.strides, strict=True) if stride >= row)
-        length = 1 + outer + sum((full - 1) * stride for _, stride, full in inner)
-        data = self._bytes(stored.file, stored.offset + (first - skipped) * size, length * size)
-        return data.view(stored.dtype).as_strided(sizes, stored.strides, skipped)
-
-    def _bytes(self, file: BufferedReader, offset: int, count: int) -> Tensor:
-        if self._last is None or (*self._last[:2], len(self._last[2])) != (file, offset, count):
-            self._last, data = None, torch.empty(count, dtype=torch.uint8)
-            try:
-                file.seek(offset)
-                if file.readinto(data.numpy().data) != count:
-                    raise OSError("it is shorter than its header says")
-            except OSError as error:
-                raise _damaged(Path(file.name), error) from error
-            self._last = file, offset, data
-        return self._last[2]
-
-
-def _damaged(path: Path, error: Exception) -> CheckpointError:
-    if isinstance(error, PermissionError):
-        return CheckpointError(f"{path} cannot be read: {error.strerror}.")
-    with path.open("rb") as file:
-        if file.read(23) == b"version https://git-lfs":
-            return CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
-    return CheckpointError(f"{path} is cut short or damaged ({first_line(error)}). Download or copy it again.")
-
-
 def already_quantized(name: str, file: str, sign: str) -> CheckpointError:
     return CheckpointError(
-        f"{name} in {file} {sign}, so the weights are already quantized. lowvram reads float weights only."
+        f"{name} in {file} {sign}, so the weights are already quantized, in a way that config.json does not "
+        "describe or that lowvram does not read. Load the model that they were made from."
     )
 
 
-def _list_safetensors(path: Path, file: BufferedReader) -> Iterator[tuple[str, Stored]]:
+def _list_safetensors(path: Path, file: FileIO) -> Iterator[tuple[str, Stored]]:
     """The library checks the header against the file. Its own slices read the whole tensor, so we read them."""
     with safe_open(path, "pt", backend="pread"):
         header_bytes = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(header_bytes))
     header.pop("__metadata__", None)
     for name, entry in header.items():
-        if entry["dtype"] not in _DTYPES:
+        if entry["dtype"] not in DTYPES:
             raise already_quantized(name, path.name, f"has the type {entry['dtype']}")
         shape, offset = tuple(entry["shape"]), 8 + header_bytes + entry["data_offsets"][0]
-        yield name, Stored(file, offset, _DTYPES[entry["dtype"]], shape, torch.empty(shape, device="meta").stride())
+        yield name, Stored(file, offset, DTYPES[entry["dtype"]], shape, torch.empty(shape, device="meta").stride())
 
 
-def _list_pickle(path: Path, file: BufferedReader) -> Iterator[tuple[str, Stored | Tensor]]:
+def _list_pickle(path: Path, file: FileIO) -> Iterator[tuple[str, Stored | Tensor]]:
     """torch unpickles tensors only. On the meta device it reads none, and notes where each one lies."""
     streams = zipfile.is_zipfile(path)
     try:
@@ -141,7 +87,7 @@ def _list_pickle(path: Path, file: BufferedReader) -> Iterator[tuple[str, Stored
     if not streams:
         warn(f"{path.name} is in the format of torch before 1.6, which cannot be streamed. It is read into RAM whole.")
     for name, tensor in tensors.items():
-        if tensor.dtype not in _DTYPES.values():
+        if tensor.dtype not in DTYPES.values():
             raise already_quantized(name, path.name, f"has the type {tensor.dtype}")
         if streams:
             offset = tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * tensor.itemsize
@@ -152,32 +98,28 @@ def _list_pickle(path: Path, file: BufferedReader) -> Iterator[tuple[str, Stored
 def _read_checked(read: Callable[[Box], Tensor], origin: str, box: Box) -> Tensor:
     """Here NaN can still be traced to its stored tensor. Infinity is judged later, since some buffers hold it."""
     values = read(box)
-    if values.is_floating_point() and values.numel() and values.max().isnan():
+    if values.is_floating_point() and values.itemsize > 1 and values.numel() and values.max().isnan():
         raise CheckpointError(f"{origin} holds NaN. The checkpoint is damaged, or its training diverged.")
     return values
 
 
+def list_file(path: Path, files: ExitStack) -> dict[str, Any]:
+    """Where each tensor lies. The file stays open as long as `files` does."""
+    try:
+        file = files.enter_context(path.open("rb", buffering=0))
+        return dict((_list_safetensors if path.suffix == ".safetensors" else _list_pickle)(path, file))
+    except CheckpointError:
+        raise
+    except (OSError, SafetensorError, RuntimeError, pickle.UnpicklingError, EOFError, ValueError, LookupError) as error:
+        raise damaged(path, error) from error
+
+
 @contextmanager
 def open_checkpoint(paths: list[Path]) -> Iterator[dict[str, Deferred]]:
-    reader, tensors = _Reader(), dict[str, Deferred]()
+    reader, tensors = Reader(), dict[str, Deferred]()
     with ExitStack() as files:
         for path in paths:
-            try:
-                file = files.enter_context(path.open("rb"))
-                listed = list((_list_safetensors if path.suffix == ".safetensors" else _list_pickle)(path, file))
-            except CheckpointError:
-                raise
-            except (
-                OSError,
-                SafetensorError,
-                RuntimeError,
-                pickle.UnpicklingError,
-                EOFError,
-                ValueError,
-                LookupError,
-            ) as error:
-                raise _damaged(path, error) from error
-            for name, held in listed:
+            for name, held in list_file(path, files).items():
                 read = partial(reader.read, held) if isinstance(held, Stored) else held.__getitem__
                 origin = f"{name} in {path.name}"
                 tensors[name] = Deferred(held.shape, held.dtype, partial(_read_checked, read, origin), origin)

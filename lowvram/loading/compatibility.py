@@ -17,6 +17,7 @@ _KNOWN = (
     "kv_cache",
     "max_memory",
     "offload_folder",
+    "adapter",
     "model_class",
     "text_only",
     "revision",

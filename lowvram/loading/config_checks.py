@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from lowvram.errors import CheckpointError, ConfigError
+from lowvram.errors import ConfigError
+
+QUANTIZATION_FIELDS = ("quantization_config", "quantization", "compression_config")
 
 # (names of fields, least, most). The limits are several times what any published model has.
 _SIZES = (
@@ -35,7 +37,6 @@ def _numbers(value: object) -> list[float]:
 
 def check_fields(fields: dict[str, Any], file: str) -> None:
     for path, section in sections(fields):
-        _check_not_quantized(section, file)
         _check_rope(section, path, file)
         for name, value in section.items():
             limits = next((limits for pattern, *limits in _SIZES if re.fullmatch(pattern, str(name))), None)
@@ -43,16 +44,10 @@ def check_fields(fields: dict[str, Any], file: str) -> None:
                 raise ConfigError(f"{file}: {path}{name} is {value}, but must be from {limits[0]} to {limits[1]:,}.")
 
 
-def _check_not_quantized(section: dict[str, Any], file: str) -> None:
-    for name in ("quantization_config", "quantization", "compression_config"):
-        if scheme := section.get(name):
-            details = scheme if isinstance(scheme, dict) else {}
-            bitsandbytes = details.get("load_in_4bit") or details.get("load_in_8bit")
-            method = details.get("quant_method") or ("bitsandbytes" if bitsandbytes else "an unnamed method")
-            raise CheckpointError(
-                f"{file}: {name} says that the weights are already quantized, with {method}. lowvram reads float "
-                "weights only: load the model that these were made from."
-            )
+def take_quantization(fields: dict[str, Any]) -> Any:
+    """Removes what says how the weights are quantized, and returns it. transformers would act on it."""
+    found = [section.pop(name, None) for _, section in list(sections(fields)) for name in QUANTIZATION_FIELDS]
+    return next(filter(None, found), None)
 
 
 def _check_rope(section: dict[str, Any], path: str, file: str) -> None:

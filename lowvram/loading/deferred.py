@@ -6,12 +6,15 @@ the result can be read one box at a time: a layer of experts is never merged in 
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from lowvram.planning.provenance import Prior
 
 aten = torch.ops.aten
 
@@ -20,19 +23,33 @@ Box = tuple[slice, ...]  # a start and a stop for every dimension
 BOX_ELEMENTS = 2**20
 
 
+@dataclass(frozen=True)
+class Coding:
+    """What is known of a tensor besides its values."""
+
+    prior: Prior | None = None  # if it is stored quantized
+    spacing: "Deferred | None" = None  # for each weight, how far apart the values of neighbouring codes are
+    saved: Any = None  # the `SavedTensor` that it is, unchanged
+
+
 class Deferred(Tensor):
     """Its dtype says what it should become. `read` gives the values as they are stored, so they are rounded once."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(
-        cls, shape: Sequence[int], dtype: torch.dtype, read: Callable[[Box], Tensor], origin: str
-    ) -> "Deferred":
+    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, *_: object) -> "Deferred":
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
 
-    def __init__(self, shape: Sequence[int], dtype: torch.dtype, read: Callable[[Box], Tensor], origin: str) -> None:
-        self._read, self.origin = read, origin
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        read: Callable[[Box], Tensor],
+        origin: str,
+        coding: Coding | None = None,
+    ) -> None:
+        self._read, self.origin, self.coding = read, origin, coding or Coding()
 
     def read(self, box: Box = ()) -> Tensor:
         """Dimensions that the box leaves out are read whole."""
@@ -50,21 +67,41 @@ class Deferred(Tensor):
             isinstance(out.type, torch.TensorType | torch.ListType) for out in func._schema.returns
         ):
             return _run_now(func, args, kwargs)
+        if func in (aten.detach.default, aten.alias.default):  # by far the most frequent
+            return Deferred(first.shape, first.dtype, first._read, first.origin, first.coding)
         like = func(*_on_meta(args), **_on_meta(kwargs) | ({"device": "meta"} if "device" in kwargs else {}))
         if kwargs.get("device") == torch.device("meta"):
             return like
-        origin = next(leaf.origin for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Deferred))
+        sources = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Deferred)]
+        origin = sources[0].origin
         if func in _UNCHANGED:
-            return Deferred(like.shape, like.dtype, first._read, origin)
+            return Deferred(like.shape, like.dtype, first._read, origin, first.coding)
         if func in _BY_BOX and (func is aten.transpose.int or all(isinstance(part, Deferred) for part in first)):
-            return Deferred(like.shape, like.dtype, _BY_BOX[func](*args), origin)
+            return Deferred(like.shape, like.dtype, _BY_BOX[func](*args), origin, _rearranged(func, args, sources))
         # Any other operation runs on whole tensors, when its result is first read.
         whole = cache(lambda: tree_leaves(func(*_read_whole(args), **_read_whole(kwargs))))
-        results, structure = tree_flatten(like)
-        return tree_unflatten(
-            [Deferred(t.shape, t.dtype, lambda box, i=i: whole()[i][box], origin) for i, t in enumerate(results)],  # type: ignore[misc]
-            structure,
-        )
+        (results, structure), coding = tree_flatten(like), _off_grid(sources)
+
+        def read(index: int, box: Box) -> Tensor:
+            return whole()[index][box]
+
+        made = (Deferred(t.shape, t.dtype, partial(read, index), origin, coding) for index, t in enumerate(results))
+        return tree_unflatten(made, structure)
+
+
+def _off_grid(sources: list[Deferred]) -> Coding:
+    """Of a result whose groups of weights may not be those of its sources."""
+    priors = [source.coding.prior.off_grid() for source in sources if source.coding.prior]
+    return Coding(max(priors, key=lambda prior: prior.format)) if len(priors) == len(sources) else Coding()
+
+
+def _rearranged(func: Any, args: Sequence[Any], sources: list[Deferred]) -> Coding:
+    """Of a result that is made of whole rows or columns of its sources."""
+    first = sources[0].coding
+    if any((s.coding.prior, s.coding.spacing is None) != (first.prior, first.spacing is None) for s in sources):
+        return _off_grid(sources)
+    spacings = tree_map_only(Deferred, lambda source: source.coding.spacing, args)
+    return replace(first, spacing=None if first.spacing is None else func(*spacings), saved=None)
 
 
 def boxes(shape: Sequence[int]) -> Iterator[Box]:
@@ -96,7 +133,7 @@ def _run_now(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     result = func(*values, **_read_whole(kwargs))
     if not (func._schema.is_mutable and isinstance(args[0], Deferred)):
         return result
-    args[0]._read = values[0].__getitem__
+    args[0]._read, args[0].coding = values[0].__getitem__, Coding()
     return args[0]
 
 
@@ -104,6 +141,8 @@ def _equal(left: Tensor, right: Tensor) -> bool:
     def part(tensor: Tensor, box: Box) -> Tensor:
         return (tensor.read(box) if isinstance(tensor, Deferred) else tensor[box]).float()
 
+    if isinstance(left, Deferred) and isinstance(right, Deferred) and left._read is right._read:
+        return True
     return left.shape == right.shape and all(
         torch.equal(part(left, box), part(right, box)) for box in boxes(left.shape)
     )
@@ -139,7 +178,7 @@ def _joined(parts: Sequence[Deferred], dim: int = 0) -> Callable[[Box], Tensor]:
     return read
 
 
-_UNCHANGED = {aten.alias.default, aten.detach.default, aten.clone.default, aten._to_copy.default}
+_UNCHANGED = {aten.clone.default, aten._to_copy.default}
 _BY_BOX: dict[Any, Callable[..., Callable[[Box], Tensor]]] = {
     aten.transpose.int: _transposed,
     aten.stack.default: _stacked,

@@ -1,7 +1,7 @@
 """What a model needs, once its weights are in place, to behave as any other transformers model does."""
 
 from collections import defaultdict
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +9,14 @@ from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 
 from lowvram.bound import Bound
-from lowvram.errors import PackedWeightError
 from lowvram.generation.attention import use_attention
 from lowvram.generation.runtime import Runtime, attach
+from lowvram.loading import vocabulary
 from lowvram.loading.placement import connect, torch_device
 from lowvram.planning.footprint import Footprint, Kind
 from lowvram.planning.hardware import note_loaded
 from lowvram.planning.plan import Plan
+from lowvram.saved.writing import take_over_saving
 from lowvram.weights import experts
 from lowvram.weights.backends import backend
 from lowvram.weights.tensor import PackedTensor
@@ -51,9 +52,13 @@ class Quantizer(HfQuantizer):
 
     def __init__(self) -> None:
         super().__init__(_Method(), pre_quantized=False)
+        take_over_saving()
 
-    def is_serializable(self) -> NoReturn:
-        raise PackedWeightError("A quantized model cannot be saved. Keep its source checkpoint, and load that again.")
+    def __reduce__(self) -> tuple:
+        return Quantizer, ()  # so that a model which is unpickled in another process can be saved there
+
+    def is_serializable(self) -> bool:
+        return False  # by transformers' own code
 
     def _dequantize(self, model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
         plain: dict[Tensor, nn.Parameter] = {}  # so that tied weights stay tied
@@ -64,6 +69,7 @@ class Quantizer(HfQuantizer):
                         plain[weight] = nn.Parameter(weight.dequantize())
                     setattr(module, name, plain[weight])
         del model.lowvram_plan
+        vars(model).pop("is_loaded_in_8bit", None)
         return model.to(dtype)
 
 
@@ -92,8 +98,12 @@ def finish(model: Any, footprint: Footprint, plan: Plan, our_attention: bool) ->
     connect(model, footprint, plan)
     if isinstance(model, PreTrainedModel):
         attach(model, footprint, plan)
+        vocabulary.attach(model)
     if plan.formats:
         model.hf_quantizer = Quantizer()
+        # By this PEFT knows a quantized model of any width. The flag for 4 bits would make transformers import
+        # bitsandbytes.
+        model.is_loaded_in_8bit = True
     model.lowvram_plan = plan
     note_loaded(model)
 

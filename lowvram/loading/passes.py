@@ -27,6 +27,10 @@ from lowvram.weights.fitting import is_spiky
 FIT_SLOWDOWN = 2.0  # a fitting pass against a plain one
 
 
+def _is_refitted(target: Target) -> bool:
+    return is_coarse(target.format) and not target.kept
+
+
 @dataclass(frozen=True)
 class Passes:
     model: Any
@@ -79,10 +83,8 @@ class Passes:
             if weight.name in self.plan.formats
         }
         began, final = time.perf_counter(), self._targets(None)
-        self._load(
-            [replace(t, format="int4", fitted=False) if is_coarse(t.format) else t for t in final], watchful=True
-        )
-        if self.progress is not False and any(is_coarse(target.format) for target in final):
+        self._load([replace(t, format="int4", fitted=False) if _is_refitted(t) else t for t in final], watchful=True)
+        if self.progress is not False and any(map(_is_refitted, final)):
             seconds = FIT_SLOWDOWN * (time.perf_counter() - began) + text.tokens / self.plan.prefill_tokens_per_second
             wait = f"{seconds / 60:.0f} minutes" if seconds > 100 else f"{max(1, round(seconds))} s"
             print(
@@ -94,7 +96,7 @@ class Passes:
         again = [
             t
             for t in self._targets(importance)
-            if is_coarse(t.format) or (t.importance is not None and is_spiky(t.importance))
+            if _is_refitted(t) or (t.importance is not None and is_spiky(t.importance))
         ]
         for target in again:  # all are freed first, since they may come back larger
             put(self.model, target.weight, sources[target.weight.name])

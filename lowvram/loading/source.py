@@ -1,5 +1,6 @@
 """Where a model's files come from: a folder, or one commit of a Hub repository."""
 
+import contextlib
 import difflib
 import errno
 import json
@@ -14,6 +15,7 @@ from huggingface_hub import errors as hub_errors
 from lowvram.errors import ConfigError, ModelNotFoundError, OptionError, first_line, warn
 
 LARGEST_JSON = 2**26  # bytes; the index of a trillion-parameter model has a quarter of this
+ADAPTER_CONFIG, MOST_ADAPTERS = "adapter_config.json", 8
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,30 @@ class Source:
     hub: HubOptions
     trust_remote_code: bool = False
     pinned: bool = False  # whether the repository is known to exist, and `hub.revision` is a commit of it
+    adapters: tuple["Source", ...] = ()  # that are merged into its weights, in this order
+
+    @classmethod
+    def at(cls, model_id: str | os.PathLike[str], hub: HubOptions, trust_remote_code: bool = False) -> "Source":
+        """Nothing is downloaded yet."""
+        name = os.fspath(model_id)
+        path = Path(os.path.expanduser(name))
+        if os.path.isfile(path):
+            raise ModelNotFoundError(f"{name} is a file. Give the folder that holds config.json and the weights.")
+        if os.path.isdir(path):
+            return cls(str(path), path, hub, trust_remote_code)
+        if _is_hub_id(model_id):
+            return cls(name, None, hub, trust_remote_code)
+        if "://" in name:
+            raise ModelNotFoundError(f"{name} is an address. Give the model's Hub id, as in owner/model.")
+        raise ModelNotFoundError(f"There is no folder {name}.{_near_folders(path)}")
+
+    def without_token(self) -> "Source":
+        """For a model to keep, which may be pickled and passed on."""
+        adapters = tuple(adapter.without_token() for adapter in self.adapters)
+        return replace(self, hub=replace(self.hub, token=None), adapters=adapters)
+
+    def pinned_by(self, file: Path) -> "Source":
+        return self if self.folder else replace(self, pinned=True, hub=replace(self.hub, revision=file.parent.name))
 
     @property
     def hub_arguments(self) -> dict[str, Any]:
@@ -87,6 +113,15 @@ class Source:
         path = self.file(name, optional=True)
         return None if path is None else read_json(path)
 
+    def config_fields(self) -> dict[str, Any]:
+        return self.json("config.json") or {}
+
+    def rare_file(self, name: str) -> Path | None:
+        """One that most models lack, so that a Hub which is out of reach is not worth a word."""
+        with contextlib.suppress(ModelNotFoundError):
+            return self.file(name)
+        return None
+
 
 def _status(error: BaseException) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
@@ -123,34 +158,64 @@ def _is_hub_id(model_id: str | os.PathLike[str]) -> bool:
     return True
 
 
-def find_source(model_id: str | os.PathLike[str], hub: HubOptions, trust_remote_code: bool = False) -> Source:
-    """A source that has a config.json. On the Hub it is pinned, so that all files come from one commit."""
+def find_source(
+    model_id: str | os.PathLike[str],
+    hub: HubOptions,
+    trust_remote_code: bool = False,
+    adapter: str | os.PathLike[str] | None = None,
+) -> Source:
+    """A source that has a config.json. On the Hub it is pinned, so that all files come from one commit.
+
+    If `model_id` is an adapter, the source is its base model.
+    """
     if not isinstance(model_id, str | os.PathLike) or not os.fspath(model_id).strip():
         raise OptionError(
             f"The model must be a Hub id or a folder, not {model_id!r:.80}. For a model in memory, call "
             "lowvram.quantize."
         )
-    name = os.fspath(model_id)
-    path = Path(os.path.expanduser(name))
-    if os.path.isfile(path):
-        raise ModelNotFoundError(f"{name} is a file. Give the folder that holds config.json and the weights.")
-    if os.path.isdir(path):
-        source = Source(str(path), path, hub, trust_remote_code)
-    elif _is_hub_id(model_id):
-        source = Source(name, None, hub, trust_remote_code)
-    elif "://" in name:
-        raise ModelNotFoundError(f"{name} is an address. Give the model's Hub id, as in owner/model.")
-    else:
-        raise ModelNotFoundError(f"There is no folder {name}.{_near_folders(path)}")
+    adapters = () if adapter is None else (_find_adapter(adapter, replace(hub, revision=None), trust_remote_code),)
+    return _find_base(Source.at(model_id, hub, trust_remote_code), adapters)
 
+
+def _find_adapter(adapter: object, hub: HubOptions, trust_remote_code: bool) -> Source:
+    if not isinstance(adapter, str | os.PathLike) or not os.fspath(adapter).strip():
+        raise OptionError(f"adapter must be a Hub id or the folder that PEFT saved, not {adapter!r:.80}.")
+    source = Source.at(adapter, hub, trust_remote_code)
+    if (file := source.file(ADAPTER_CONFIG)) is None:
+        raise ModelNotFoundError(f"{source.name} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter.")
+    return source.pinned_by(file)
+
+
+def _has_weights(source: Source) -> bool:
+    names = (f"{name}{index}" for index in (".index.json", "") for name in ("model.safetensors", "pytorch_model.bin"))
+    return "quantization_config" in source.config_fields() or any(map(source.rare_file, names))
+
+
+def _find_base(source: Source, adapters: tuple[Source, ...]) -> Source:
     config = source.file("config.json")
-    if config is not None:
-        return source if source.folder else replace(source, pinned=True, hub=replace(hub, revision=config.parent.name))
-    if source.offline:
+    source = source.pinned_by(config) if config else source
+    adapter_config = source.rare_file(ADAPTER_CONFIG)
+    if config and (not adapter_config or _has_weights(source)):
+        if adapter_config and source.name not in (adapter.name for adapter in adapters):
+            warn(
+                f"{source.name} holds an adapter beside its model. It is merged only if adapter= names the folder too."
+            )
+        return replace(source, adapters=adapters)
+    if adapter_config is None and source.offline:
         raise ModelNotFoundError(
-            f"{name} is no folder here and is not in the cache, and lowvram is offline (local_files_only or "
-            f"HF_HUB_OFFLINE).{_near_folders(path)}"
+            f"{source.name} is no folder here and is not in the cache, and lowvram is offline (local_files_only or "
+            f"HF_HUB_OFFLINE).{_near_folders(Path(source.name))}"
         )
-    if replace(source, pinned=True).file("adapter_config.json"):
-        raise ModelNotFoundError(f"{name} holds an adapter and no model. Merge it into its base model first.")
-    raise ModelNotFoundError(f"{name} has no config.json, so it is not a transformers model.")
+    if adapter_config is None:
+        raise ModelNotFoundError(f"{source.name} has no config.json, so it is not a transformers model.")
+    fields, remedy = read_json(adapter_config), f"Load the base model, with adapter={source.name!r} (--adapter)."
+    base, revision = fields.get("base_model_name_or_path"), fields.get("revision")
+    if not isinstance(base, str) or not base.strip() or len(adapters) >= MOST_ADAPTERS:
+        raise ModelNotFoundError(f"{source.name} holds an adapter that leads to no base model. {remedy}")
+    try:
+        below = Source.at(base, replace(source.hub, revision=revision), source.trust_remote_code)
+        return _find_base(below, (source.pinned_by(adapter_config), *adapters))
+    except ModelNotFoundError as error:
+        if adapters or "leads to no" in str(error):
+            raise
+        raise ModelNotFoundError(f"{source.name} holds an adapter whose base is not found: {error} {remedy}") from error

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from lowvram.errors import CheckpointError, DoesNotFitError, OptionError
 from lowvram.loading.deferred import Box, Deferred, boxes
+from lowvram.loading.keeping import fill_keeping_codes
 from lowvram.loading.placement import torch_device
 from lowvram.planning.footprint import Footprint
 from lowvram.planning.hardware import free_memory
@@ -55,6 +56,7 @@ class Target:
     folder: Path | None
     fitted: bool = True  # else rounded plainly
     importance: Tensor | None = None
+    kept: bool = False  # whether its format holds the codes that it is stored in
 
     def encoder(self, packed: Packed, expert: int) -> Encoder:
         importance = (
@@ -84,20 +86,39 @@ class Target:
 
 
 def targets(footprint: Footprint, plan: Plan, folder: Path | None) -> list[Target]:
-    found = []
+    found, kept = [], footprint.provenance.kept(plan.formats)
     for unit in footprint.units:
         for weight in unit.weights:
             place = plan.places[weight.name]
             dtype = weight.stored_dtype(plan.dtype_of(unit, plan.split and place in IN_RAM))
-            found.append(Target(weight, plan.formats.get(weight.name), dtype, place, folder))
+            found.append(Target(weight, plan.formats.get(weight.name), dtype, place, folder, kept=weight.name in kept))
     return found
 
 
 def _quantized(source: Tensor, target: Target, done: Callable[[int], None]) -> Tensor:
     matrix = source.mT if target.weight.transposed else source
     packed = Packed.made_by(target.empty, FORMATS[str(target.format)], matrix.shape)
-    fill(packed, target.reader(matrix, done), partial(target.encoder, packed) if target.fitted else None)
+    read = target.reader(matrix, done)
+    if target.kept and isinstance(matrix, Deferred) and matrix.coding.spacing is not None:
+        fill_keeping_codes(packed, read, matrix.coding.spacing.read)
+    else:
+        fill(packed, read, partial(target.encoder, packed) if target.fitted else None)
     return PackedTensor(packed, target.dtype, target.weight.transposed)
+
+
+def _restored(source: Tensor, target: Target, done: Callable[[int], None]) -> Tensor | None:
+    """A saved tensor that is wanted as it is. On the disk tier it stays in its file."""
+    saved = source.coding.saved if isinstance(source, Deferred) else None
+    if saved is None or saved.entry.format != (target.format or str(target.dtype).removeprefix("torch.")):
+        return None
+    if target.format and saved.entry.transposed != target.weight.transposed:
+        return None
+    if target.place == "disk" and source.numel():
+        parts = saved.mapped()
+    else:
+        saved.read_into(parts := [target.empty(part.shape, part.dtype) for part in saved.parts])
+    done(source.numel())
+    return PackedTensor(saved.entry.packed(*parts), target.dtype, saved.entry.transposed) if target.format else parts[0]
 
 
 def _plain(source: Tensor, target: Target, done: Callable[[int], None]) -> Tensor:
@@ -105,10 +126,13 @@ def _plain(source: Tensor, target: Target, done: Callable[[int], None]) -> Tenso
     if ready or isinstance(source, PackedTensor):
         done(source.numel())
         return source.to(torch_device(target.place), target.dtype)
-    result, read = target.empty(source.shape, target.dtype), target.reader(source, done)
-    for box in boxes(source.shape):
-        result[box] = read(box)
-        if target.dtype == torch.float16 and not target.weight.is_buffer and result[box].isinf().any():
+    result = target.empty(source.shape, target.dtype)
+    # Codes are unpacked a channel at a time.
+    flipped = target.weight.transposed and isinstance(source, Deferred) and source.coding.prior
+    view, read = result.mT if flipped else result, target.reader(source.mT if flipped else source, done)
+    for box in boxes(view.shape):
+        view[box] = read(box)
+        if target.dtype == torch.float16 and not target.weight.is_buffer and view[box].isinf().any():
             raise CheckpointError(
                 f"{target.weight.name} holds values too large for float16. Pass dtype='bfloat16' or 'float32'."
             )
@@ -123,7 +147,9 @@ def put(model: nn.Module, weight: Weight, tensor: Tensor) -> None:
 def _convert(model: nn.Module, target: Target, done: Callable[[int], None]) -> None:
     weight = target.weight
     old = (model.get_buffer if weight.is_buffer else model.get_parameter)(weight.name)
-    new = (_quantized if target.format and not isinstance(old, PackedTensor) else _plain)(old.detach(), target, done)
+    if (new := _restored(old, target, done)) is None:
+        convert = _quantized if target.format and not isinstance(old, PackedTensor) else _plain
+        new = convert(old.detach(), target, done)
     if not weight.is_buffer:
         new = nn.Parameter(new, requires_grad=old.requires_grad and not isinstance(new, PackedTensor))
     new._is_hf_initialized = True  # type: ignore[attr-defined]  # else transformers may draw it afresh

@@ -13,11 +13,33 @@ from lowvram.loading.quiet import building
 from lowvram.loading.source import Source, read_json
 
 _TEXT = (".json", ".jinja", ".txt")
-_SIGNS = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
+TOKENIZER_SIGNS = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "vocab.json",
+    "vocab.txt",
+    "tokenizer.model",
+    "spiece.model",
+)
 _OTHER = (".model", ".spm", ".tiktoken", ".py", ".codes")
 
 
+def reads_text(model: Any) -> bool:
+    return getattr(model, "main_input_name", None) == "input_ids"
+
+
+def _with_tokenizer(source: Source) -> Source | None:
+    """An adapter's comes before its base model's, since training may have added tokens."""
+    candidates = (*reversed(source.adapters), source)
+    return next((one for one in candidates if any(one.file(name, optional=True) for name in TOKENIZER_SIGNS)), None)
+
+
+def has_tokenizer(source: Source) -> bool:
+    return _with_tokenizer(source) is not None
+
+
 def load_tokenizer(source: Source, config: Any) -> Any:
+    source = (source.adapters and _with_tokenizer(source)) or source
     options = {"config": config, "trust_remote_code": source.trust_remote_code}
     try:
         if source.folder is None:
@@ -59,7 +81,7 @@ def read_generation_config(source: Source) -> Any:
 
 def tokenizer_if_any(source: Source, config: Any) -> Any:
     try:
-        if any(source.file(name, optional=True) for name in _SIGNS):
+        if has_tokenizer(source):
             return load_tokenizer(source, config)
     except ConfigError as error:
         warn(f"{error} So generation stops only at the tokens that the config names.")

@@ -96,11 +96,11 @@ def _fp8(hardware: Hardware) -> str:
     return "FP8: the cards have FP8 units, but int8 is the same size, and rounds weights more finely."
 
 
-def _python(plan: Plan, recipe: Recipe, options: Options) -> str:
+def _python(plan: Plan, footprint: Footprint, recipe: Recipe, options: Options) -> str:
     given: dict[str, object] = {"recipe": recipe.name} if recipe.name != "balanced" else {}
-    given |= (
-        {"precision": plan.precision} if plan.precision != "mixed" or options.precision else {}
-    )  # mixed fills the room
+    # By name, mixed would not fill the room, and a quantized source would not be left as it is.
+    if options.precision or not (plan.precision == "mixed" or footprint.provenance.priors):
+        given["precision"] = plan.precision
     given |= {"dtype": plan.dtype} if plan.dtype == plan.cache_dtype else {}  # naming float32 would widen the cache too
     given |= {name: getattr(options, name) for name in ("context", "kv_cache", "max_memory") if getattr(options, name)}
     given |= {"batch": options.batch} if options.batch > 1 else {}
@@ -116,6 +116,6 @@ def make_advice(
     used = replace(hardware, gpus=tuple(gpu for gpu in hardware.gpus if gpu.name in taken) or hardware.gpus)
     judged = tuple(_judge(name, footprint, hardware, recipe, options, used) for name in _TRAITS)
     mixed = [f"mixed gives tensors 5 or 6 bits as far as the room goes: {plan.bits_per_weight:.2f} on average."]
-    sentences = (*mixed * (plan.precision == "mixed"), _fp8(hardware), *plan.advice)
-    python = f"{_python(plan, recipe, options)[:-1]}{extra})" if plan.fits else ""
+    sentences = (*mixed * (plan.precision == "mixed" and not footprint.provenance.priors), _fp8(hardware), *plan.advice)
+    python = f"{_python(plan, footprint, recipe, options)[:-1]}{extra})" if plan.fits else ""
     return Advice(plan.model, plan.dtype, plan.precision, plan.fits, judged, sentences, python)

@@ -18,6 +18,7 @@ from lowvram.generation.attention_tiles import Shape
 from lowvram.loading.quiet import building
 from lowvram.planning import families
 from lowvram.planning.options import DEFAULT_CONTEXT
+from lowvram.planning.provenance import Provenance
 from lowvram.planning.sizes import QUERIES, QUERIES_BY_KEYS, Size
 from lowvram.planning.tensors import Weight, list_weights
 from lowvram.planning.tracing import Cached, Trace, trace
@@ -58,6 +59,7 @@ class Footprint:
     longest_context: int | None = None
     usual_context: int = DEFAULT_CONTEXT
     untraced: str | None = None  # why the running memory comes from a formula
+    provenance: Provenance = field(default_factory=Provenance)
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:

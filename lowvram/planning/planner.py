@@ -12,7 +12,7 @@ from lowvram.planning.options import Options
 from lowvram.planning.packing import first_true
 from lowvram.planning.plan import Plan
 from lowvram.planning.precision import Storage, matches
-from lowvram.planning.recipes import Recipe, Rung, read_recipe
+from lowvram.planning.recipes import Recipe, read_recipe
 from lowvram.planning.report import rate_text
 from lowvram.planning.search import Layout, Search
 from lowvram.weights.selection import Role
@@ -73,19 +73,24 @@ def _risks(search: Search, layout: Layout) -> Iterator[str]:
         yield f"bfloat16 was asked for, but {', '.join(old)} only emulates it, more slowly than float32."
     if footprint.longest_context and layout.job.context > footprint.longest_context:
         yield f"The context of {layout.job.context:,} is past the model's own {footprint.longest_context:,}."
+    yield from footprint.provenance.risks(storage.formats)
     host = layout.needs.host(hardware.ram)
     if "cpu" not in layout.places.values() and hardware.ram.budget < host:
         yield f"Loading takes about {size_text(host)} of RAM, and there is only {size_text(hardware.ram.budget)}."
     for pattern, _ in search.recipe.tensors:
         if not any(matches(pattern, weight) for weight in footprint.weights if weight.role is not Role.OTHER):
             yield f"The recipe's pattern {pattern!r} matches no tensor that can be quantized."
-    if layout.away or Rung(storage.precision, storage.kv_cache) != search.recipe.ladder[0]:
+    if layout.away or search.step_of(layout)[0] != search.recipe.ladder[0]:
         for device in (*hardware.gpus, hardware.ram):
             if device.held > device.budget // 20:
                 yield (
                     f"This process already holds {size_text(device.held)} on {device.name}. If that is a model that is "
                     "no longer needed, delete it first for a better plan."
                 )
+
+
+def _on_disk(layout: Layout) -> int:
+    return sum(layout.needs.weights(unit, True) for unit, place in layout.places.items() if place == "disk")
 
 
 def _offloading(search: Search, layout: Layout, decode: float) -> Iterator[str]:
@@ -104,8 +109,12 @@ def _offloading(search: Search, layout: Layout, decode: float) -> Iterator[str]:
     if parts:
         prompts = ", and are copied to the card for a long prompt" if layout.streams else ""
         yield f"The GPUs cannot hold it all: {' and '.join(parts)} compute on the CPU{prompts}. {speed}"
-    if on_disk := sum(layout.needs.weights(unit, True) for unit, place in layout.places.items() if place == "disk"):
-        yield f"RAM cannot hold it all: {size_text(on_disk)} of weights are read from disk as they are needed. {speed}"
+    if on_disk := _on_disk(layout):
+        disk = search.hardware.by_name["disk"]
+        yield (
+            f"RAM cannot hold it all: {size_text(on_disk)} of weights are read from {disk.label} as they are needed. "
+            f"{speed} That is for a disk that reads {disk.bandwidth / 1e9:.1f} GB/s, and no spare RAM to cache it."
+        )
 
 
 def _cache_overflow(layout: Layout, cache: int, max_context: int, max_batch: int) -> str:
@@ -120,6 +129,7 @@ def _cache_overflow(layout: Layout, cache: int, max_context: int, max_batch: int
 
 def _explanations(search: Search, layout: Layout) -> Iterator[str]:
     footprint, storage = search.footprint, layout.needs.storage
+    yield from footprint.provenance.explanations(storage.formats)
     if storage.dtype == "float32" and layout.cards and not search.options.dtype:
         if footprint.overflow:
             yield f"Activations are float32, since not every card has bfloat16. {footprint.overflow.reason}"
@@ -166,10 +176,13 @@ def _remedies(search: Search, shortfall: int) -> Iterator[str]:
         >= USEFUL_CONTEXT
     ):
         changes.append(f"recipe='smallest' with batch=1 and context={context}")
-    if not search.hardware.disk:
-        roomy = replace(search.hardware, disk=replace(search.hardware.ram, name="disk", budget=2**60))
-        if search.changed(roomy).best():
-            changes.append("an offload_folder, which is slow")
+    roomy = replace(search.hardware, disk=replace(search.hardware.ram, name="disk", budget=2**60))
+    with_room = search.changed(roomy).best()
+    if with_room and not search.hardware.disk:
+        changes.append("an offload_folder, which is slow")
     yield f"The model does not fit: it is {size_text(max(1, shortfall))} short, which more RAM would make up."
+    if with_room and (disk := search.hardware.disk):
+        needed = size_text(_on_disk(with_room))
+        yield f"It would need {needed} of disk in {disk.label}, where {size_text(disk.budget)} is free."
     if changes:
         yield f"It would fit with any one of these: {'; '.join(changes)}."

@@ -13,7 +13,7 @@ from lowvram.planning.footprint import Footprint, Kind, Unit
 from lowvram.planning.memory import IN_RAM, Needs, Use
 from lowvram.planning.options import Options
 from lowvram.planning.packing import first_true, pack, pack_evenly
-from lowvram.planning.precision import Storage, choose_dtype, choose_formats, upgrades
+from lowvram.planning.precision import Storage, choose_dtype, choose_formats, precision_of, upgrades
 from lowvram.planning.recipes import Recipe, Rung
 from lowvram.planning.sizes import Job
 
@@ -47,12 +47,16 @@ class Search:
     def __init__(self, footprint: Footprint, hardware: Hardware, recipe: Recipe, options: Options) -> None:
         self.footprint, self.hardware, self.options, self._asked = footprint, hardware, options, recipe
         self.recipe = (recipe if hardware.gpus else recipe.without("none")).obeying(options)
+        self.bounds = footprint.provenance.bounds(options.precision)
+        if footprint.provenance.as_saved(options.precision):  # only the cache is left to choose
+            ladder = dict.fromkeys(Rung("none", rung.kv_cache) for rung in self.recipe.ladder)
+            self.recipe = Recipe(recipe.name, tuple(ladder))
         self.job = Job(options.context or footprint.usual_context, options.batch, LEAST_CHUNK)
         self._needs: dict[tuple, Needs] = {}
 
     @cached_property
     def upgrades(self) -> list[tuple[str, str]]:
-        return upgrades(self.footprint, self.recipe)
+        return upgrades(self.footprint, self.recipe, self.bounds)
 
     @cached_property
     def card_sets(self) -> list[Cards]:
@@ -69,16 +73,38 @@ class Search:
 
     def needs(self, rung: Rung, level: int, cards: Cards) -> Needs:
         """`level` counts the upgrades of `mixed`."""
-        dtype = self.options.dtype or choose_dtype(self.footprint, cards, rung.precision)
+        packs = rung.precision != "none" or bool(self.bounds)
+        dtype = self.options.dtype or choose_dtype(self.footprint, cards, packs)
         # Beside rounded activations a 16-bit cache loses nothing, and it halves what each token reads.
-        rounds = rung.precision != "none" and all(device.tuned for device in cards or [self.hardware.ram])
+        rounds = packs and all(device.tuned for device in cards or [self.hardware.ram])
         narrow = dtype == "float32" and rounds and not self.options.dtype and not self.footprint.overflow
-        if (key := (rung, level, dtype, narrow, bool(cards))) not in self._needs:
+        if (
+            key := (
+                rung,
+                level,
+                dtype,
+                narrow,
+                bool(cards),
+                self.options.precision if self.footprint.provenance.priors else None,
+            )
+        ) not in self._needs:
             upgraded = dict(self.upgrades[:level]) if level else {}
-            formats = choose_formats(self.footprint, self.recipe, rung.precision, getattr(torch, dtype), upgraded)
-            storage = Storage(*rung, dtype, "float16" if narrow else dtype, formats)
+            formats = choose_formats(
+                self.footprint, self.recipe, rung.precision, getattr(torch, dtype), upgraded, self.bounds
+            )
+            storage = Storage(self._named(rung, formats), rung.kv_cache, dtype, "float16" if narrow else dtype, formats)
             self._needs[key] = Needs(self.footprint, storage, bool(cards))
         return self._needs[key]
+
+    def _named(self, rung: Rung, formats: Mapping[str, str]) -> str:
+        provenance = self.footprint.provenance
+        if provenance.saved and provenance.as_saved(self.options.precision):
+            return provenance.saved
+        return precision_of(self.footprint, formats) if self.bounds and not self.options.precision else rung.precision
+
+    def step_of(self, layout: Layout) -> tuple[Rung, int]:
+        """The rung and the level at which it was found."""
+        return next(key[:2] for key, needs in self._needs.items() if needs is layout.needs)
 
     def uses(self, layout: Layout) -> list[Use]:
         devices = [*layout.cards, self.hardware.ram, *filter(None, [self.hardware.disk])]
@@ -109,7 +135,8 @@ class Search:
     def _highest_level(self, rung: Rung, attempt: Callable[..., Layout | None], fills: bool) -> Layout | None:
         if rung.precision != "mixed":
             return attempt(rung, 0, self.job)
-        top, roomy = len(self.upgrades) // (1 if fills else 2), self.job._replace(chunk=ROOMY_CHUNK)
+        top = len(self.upgrades) // (1 if fills else 2)
+        roomy = self.job._replace(chunk=ROOMY_CHUNK if self.hardware.gpus else CPU_CHUNK // 2)
         if not (least := attempt(rung, min(1, top), self.job)):
             return None
         level = first_true(2, top, lambda level: not attempt(rung, level, roomy)) - 1
@@ -209,9 +236,7 @@ class Search:
 
     def largest(self, layout: Layout, field: str, limit: int) -> int:
         """The most context or batch that the cards hold, or RAM if there are none, with the layout's formats."""
-        storage = layout.needs.storage
-        rung = Rung(storage.precision, storage.kv_cache)
-        level = next(key[1] for key, needs in self._needs.items() if needs is layout.needs)
+        rung, level = self.step_of(layout)
         attempt = self.on_cards if self.hardware.gpus else self.in_ram
         return first_true(1, limit, lambda value: not attempt(rung, level, self.job._replace(**{field: value}))) - 1
 

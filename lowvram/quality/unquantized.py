@@ -10,11 +10,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from lowvram.generation.attention import use_attention
-from lowvram.loading.architecture import leave_out_towers
-from lowvram.loading.binding import bind
-from lowvram.loading.checkpoint import open_checkpoint, weight_files
 from lowvram.loading.deferred import Deferred
 from lowvram.loading.streaming import put
+from lowvram.opening import opened
 from lowvram.planning.tensors import list_weights
 from lowvram.survey import Survey
 from lowvram.weights import experts
@@ -71,10 +69,8 @@ class OnFile(Tensor):
 
 @contextmanager
 def streamed(found: Survey, device: torch.device) -> Iterator[Any]:
-    with open_checkpoint(weight_files(found.source)) as tensors, torch.no_grad():
-        model = bind(found.architecture, tensors, torch.float32)
-        if found.request.text_only:
-            leave_out_towers(model)
+    with torch.no_grad(), opened(found, torch.float32) as files:
+        model = files.model
         for weight in list_weights(model):
             tensor = (model.get_buffer if weight.is_buffer else model.get_parameter)(weight.name).detach()
             if isinstance(tensor, Deferred) and weight.role is not Role.OTHER:

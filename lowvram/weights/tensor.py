@@ -1,6 +1,7 @@
 """The weight that a module holds: a float tensor to look at, and packed integers inside. Modules are not swapped."""
 
 import copy
+import sys
 from typing import Any
 
 import torch
@@ -9,14 +10,20 @@ from torch import Tensor
 
 from lowvram.errors import PackedWeightError
 from lowvram.weights import matmul
-from lowvram.weights.packed import Packed, unpack
+from lowvram.weights.callers import called_by_peft
+from lowvram.weights.packed import BLOCK, Packed, pack, unpack
 
 
 def refusal(what: str) -> PackedWeightError:
+    if called_by_peft("merge"):
+        return PackedWeightError(
+            "An adapter cannot be merged into quantized weights: rounding would undo most of it. Save it with "
+            "save_pretrained(folder), and call lowvram.load(folder), which merges it before quantizing."
+        )
     return PackedWeightError(
         f"A quantized weight cannot be changed by {what}: rounding would undo most of the change. Change the model "
-        "before quantizing it (load with precision='none', then call lowvram.quantize), or replace all of the weight "
-        "with weight.copy_(values)."
+        "before quantizing it (load with precision='none', then call lowvram.quantize), or replace whole rows with "
+        "weight[rows] = values."
     )
 
 
@@ -97,7 +104,34 @@ class PackedTensor(Tensor):
         PackedTensor.__init__(self, value.packed, value.dtype, value.transposed, value.excerpt)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        raise refusal("assigning to a part")
+        """Whole rows can be replaced, as those of new tokens are: each is quantized by itself."""
+        index = index[0] if isinstance(index, tuple) and len(index) == 2 and index[1] in (slice(None), ...) else index
+        if self.dim() != 2 or self.transposed or self.excerpt or isinstance(index, tuple):
+            raise refusal("assigning to a part")
+        rows = torch.arange(len(self), device=self.device)[index]
+        values = torch.as_tensor(value, device=self.device).detach().expand(*rows.shape, self.shape[1])
+        if not values.isfinite().all():
+            raise PackedWeightError("Values that hold NaN or infinity cannot be copied into a quantized weight.")
+        rows, new = rows.reshape(-1), pack(values.reshape(-1, self.shape[1]), self.packed.format)
+        for part, source in zip(self.packed.tensors, new.tensors, strict=True):
+            part[rows // BLOCK, :, rows % BLOCK] = source.mT.flatten(0, 1)[: len(rows)]
+
+    # PEFT saves a model's embeddings with its adapter if they were resized or adapted. It asks these three in turn,
+    # and so gets them in float.
+    def untyped_storage(self) -> torch.UntypedStorage:
+        if called_by_peft("save_pretrained"):
+            return self.codes.untyped_storage()
+        if sys._getframe(1).f_globals.get("__name__") == "safetensors.torch":
+            raise PackedWeightError("safetensors cannot write a quantized weight. Call model.save_pretrained.")
+        return super().untyped_storage()
+
+    def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
+        return not called_by_peft("save_pretrained") and super().is_contiguous(*args, **kwargs)
+
+    def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
+        if called_by_peft("save_pretrained"):
+            return PackedTensor(self.packed.map(Tensor.cpu), self.dtype, self.transposed).dequantize()
+        return super().contiguous(*args, **kwargs)
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -128,6 +162,8 @@ class PackedTensor(Tensor):
         return _rebuild, (self.packed, self.dtype, self.transposed, isinstance(self, torch.nn.Parameter))
 
     def __deepcopy__(self, memo: dict) -> Tensor:
+        if called_by_peft("ModulesToSaveWrapper"):  # the copy is to be trained
+            return torch.nn.Parameter(self.dequantize(), requires_grad=False)
         rebuild, arguments = self.__reduce_ex__(None)
         return rebuild(*copy.deepcopy(arguments, memo))
 

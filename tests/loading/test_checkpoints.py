@@ -185,8 +185,8 @@ def test_harmless_leftovers_are_ignored(folder):
     assert torch.equal(logits(folder), expected)
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq", "bitsandbytes", "mxfp4", "fp8"])
-def test_a_quantized_checkpoint_is_refused_by_name(folder, method):
+@pytest.mark.parametrize("method", ["hqq", "aqlm", "torchao", "modelopt", "exl2"])
+def test_an_unknown_scheme_is_refused_by_name(folder, method):
     edit_config(folder, quantization_config={"quant_method": method})
     with pytest.raises(LowVramError, match=f"already quantized, with {method}"):
         lowvram.load(folder)
@@ -195,7 +195,7 @@ def test_a_quantized_checkpoint_is_refused_by_name(folder, method):
 def test_fp8_weights_are_refused_though_the_config_is_silent(folder):
     with tensors_of(folder) as tensors:
         tensors[UP] = tensors[UP].to(torch.float8_e4m3fn)
-    with pytest.raises(LowVramError, match=r"F8_E4M3.*already quantized"):
+    with pytest.raises(LowVramError, match=r"float8_e4m3fn.*already quantized"):
         lowvram.load(folder)
 
 

@@ -85,16 +85,6 @@ def test_a_row_is_the_same_beside_any_other(saved, name):
         assert torch.equal(model(inputs_embeds=rows).logits[0], first)
 
 
-def test_saving_and_resizing_are_refused_and_lose_nothing(model, tmp_path):
-    expected = tiny.logits(model)
-    with pytest.raises(LowVramError, match="cannot be saved"):
-        model.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
-    with pytest.raises(LowVramError, match="before quantizing"):
-        model.resize_token_embeddings(300, mean_resizing=False)
-    assert torch.equal(tiny.logits(model), expected)
-
-
 @pytest.mark.parametrize("name", ["llama-tied", "mixtral"])
 def test_deleting_a_model_frees_it_without_the_collector(saved, name):
     gc.disable()

@@ -67,8 +67,8 @@ def test_any_other_use_is_right_counted_and_announced():
 
 WRITES = {
     "data": lambda w: setattr(w, "data", torch.zeros(100, 72)),
-    "slice": lambda w: w.__setitem__(slice(32), 0),
-    "row of data": lambda w: w.data.__setitem__(3, 1.0),
+    "columns": lambda w: w.__setitem__((slice(None), slice(32)), 0),
+    "element of data": lambda w: w.data.__setitem__((3, 1), 1.0),
     "add": lambda w: w.data.add_(1),
     "init": lambda w: nn.init.normal_(w),
     "zero a row": lambda w: w[3].zero_(),
