@@ -17,6 +17,7 @@ _LOCAL = (
     ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 )
+_MPI = (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"))
 
 
 class Place(NamedTuple):
@@ -44,8 +45,8 @@ def _place(*pairs: tuple[str, str]) -> Place:
 
 
 def job_place() -> Place:
-    """Over all machines."""
-    return _place(("RANK", "WORLD_SIZE"))
+    """Over all machines. MPI's ranks count only where there is an address to meet at, as accelerate gives one."""
+    return _place(("RANK", "WORLD_SIZE"), *(_MPI if "MASTER_ADDR" in os.environ else ()))
 
 
 def local_place() -> Place:

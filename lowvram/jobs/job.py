@@ -60,7 +60,7 @@ def run_job(
         warn("The launcher started one process, which does the whole job. For several, use torchrun, or --multi_gpu.")
     with ExitStack() as stack:
         if processes > 1:
-            stack.enter_context(links.joined())
+            stack.enter_context(links.joined(rank, processes))
         if rank:
             return _follow(rank, model_id, how, options)
         leader, ledger = links.Leader(processes), None

@@ -23,9 +23,9 @@ PARTING_SECONDS = 10
 
 
 @contextlib.contextmanager
-def joined() -> Iterator[None]:
+def joined(rank: int, processes: int) -> Iterator[None]:
     try:
-        dist.init_process_group("gloo", timeout=SILENCE)
+        dist.init_process_group("gloo", rank=rank, world_size=processes, timeout=SILENCE)
     except (RuntimeError, ValueError) as error:
         raise JobError(
             f"The job's processes cannot reach each other: {first_line(error):.300}. If a machine's name leads to "

@@ -57,3 +57,11 @@ def test_an_impossible_rank_is_named(folder, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     with pytest.raises(lowvram.LowVramError, match="LOCAL_RANK"):
         lowvram.plan(folder)
+
+
+def test_mpis_ranks_make_one_job_only_with_an_address_to_meet_at(monkeypatch):
+    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "1")
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "3")
+    assert launch.job_place() == (0, 1)
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    assert launch.job_place() == (1, 3)
