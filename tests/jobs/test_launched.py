@@ -1,9 +1,8 @@
-"""Jobs under real launchers."""
+"""A job under torchrun on two hosts. The test of the docs runs those on one, and `accelerate launch`."""
 
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -100,16 +99,4 @@ def test_over_two_hosts_a_killed_worker_ends_the_job_and_it_resumes(start, hosts
         answered = [json.loads(line) for line in list(resumed)[1:]]
     assert answered[: len(kept)] == kept
     assert sorted(record["row"] for record in answered) == list(range(ROWS))
-    check_output(tmp_path)
-
-
-def test_accelerate_launch(start, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    options = "--multi_gpu", "--num_processes=2", f"--main_process_port={port}"  # which also starts two without a GPU
-    launcher = start(sys.executable, "-m", "accelerate.commands.launch", *options)
-    told = launcher.communicate(timeout=240)[1]
-    assert launcher.returncode == 0, told
-    assert f"Wrote {ROWS} rows" in told
-    assert "2 processes" in told
     check_output(tmp_path)
