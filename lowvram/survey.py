@@ -109,7 +109,11 @@ def _architecture(
         saved = stated.get("architectures") if manifest and not source.trust_remote_code else None
         names = [*(adapter.model_class for adapter in reversed(adapters)), *(saved or ())]
         classes = (found for name in names if (found := getattr(transformers, str(name), None)))
-        suited = (c for c in classes if not hasattr(c, "config_class") or c.config_class.model_type == stated.get("model_type"))
+        suited = (
+            c
+            for c in classes
+            if not hasattr(c, "config_class") or c.config_class.model_type == stated.get("model_type")
+        )
         request = replace(request, model_class=next(suited, None))
     architecture = read_architecture(source, request)
     for adapter in adapters:

@@ -44,10 +44,10 @@ def saved(tmp_path_factory):
     """The folder of a tiny model, by its name. Tests that edit files take `folder`."""
     root = tmp_path_factory.mktemp("models")
 
-    def save(name, layers=None):
-        path = root / f"{name}{layers or ''}"
+    def save(name, layers=None, aligned=False):
+        path = root / f"{name}{layers or ''}{'-aligned' * aligned}"
         if not path.exists():
-            tiny.build(name, layers).save_pretrained(path)
+            tiny.build(name, layers, aligned).save_pretrained(path)
         return path
 
     return save

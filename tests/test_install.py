@@ -14,7 +14,7 @@ import importlib.util, os, sys
 os.chdir(site := sys.argv.pop(1))
 sys.path[0] = site
 import lowvram.cli, lowvram.triton_kernels.tiles as tiles
-assert tiles.__file__.startswith(site) and tiles.entries("fma", "int4")
+assert tiles.__file__.startswith(site) and tiles.entries("sm_61", "int4")
 assert not os.path.exists("triton_kernels") and not os.path.exists("recipes")
 lowvram.cli.main()
 """

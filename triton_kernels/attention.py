@@ -1,8 +1,8 @@
-"""Attention of a few queries over a cache, which is read once and in its stored form.
+"""Attention of a few queries over a cache, which is read once and in its stored form. For each sequence:
 
-    codes   int8  [batch][heads][CODE_ROWS][width]          the first `sealed` tokens, in blocks of 64
-    ranges  bf16  [batch][heads][CODE_ROWS / 64][2][width]  a block's centres and scales
-    floats        [batch][heads][FLOAT_ROWS][width]         the tokens after them
+    codes   int8  [heads][CODE_ROWS][width]          the first `sealed` tokens, in blocks of 64
+    ranges  bf16  [heads][CODE_ROWS / 64][2][width]  a block's centres and scales
+    floats        [heads][FLOAT_ROWS][width]         the tokens after them
 
 A few queries make too few programs to fill a card, so the tokens are cut into spans. `attend_span` leaves each span's
 weighted sum of values, its highest score and its total weight; `merge_spans` adds them in a fixed order.
@@ -11,6 +11,11 @@ weighted sum of values, its highest score and its total weight; `merge_spans` ad
 import triton
 import triton.language as tl
 
+from .products import address
+
+# The fields of a sequence's line in EXTENTS, as in lowvram's `generation/extents.py`.
+FIRST, SEALED, COUNT, CODE_ROWS, FLOAT_ROWS, KEYS, VALUES, SEEN, LINE = map(tl.constexpr, (0, 1, 2, 3, 4, 5, 8, 11, 12))
+
 LOWEST = tl.constexpr(-1e30)  # not -inf, so that a row of padding, which sees nothing, stays finite
 STATE = tl.constexpr(16)  # floats after a part's sums, of which two are used
 
@@ -18,12 +23,12 @@ STATE = tl.constexpr(16)  # floats after a part's sums, of which two are used
 @triton.jit
 def _read(
     CODES: tl.tensor, RANGES: tl.tensor, FLOATS: tl.tensor, start: tl.tensor, live: tl.tensor, sealed: tl.tensor,
-    WIDTH: tl.constexpr, TOKENS: tl.constexpr, SEALED: tl.constexpr,
+    WIDTH: tl.constexpr, TOKENS: tl.constexpr, CODED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[TOKENS, WIDTH as a power of two] from token `start` on, which lie in one block."""
     channel = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
     token, inside = start + tl.arange(0, TOKENS)[:, None], channel < WIDTH
-    if SEALED:
+    if CODED:
         ranges = RANGES + start // 64 * 2 * WIDTH + channel
         centre, scale = tl.load(ranges, inside, 0.0).to(tl.float32), tl.load(ranges + WIDTH, inside, 0.0).to(tl.float32)
         return tl.load(CODES + token * WIDTH + channel, inside, 0).to(tl.float32) * scale + centre
@@ -32,32 +37,35 @@ def _read(
 
 
 @triton.jit
-def attend_span(
-    X: tl.tensor, K_CODES: tl.tensor, K_RANGES: tl.tensor, K_FLOATS: tl.tensor, V_CODES: tl.tensor, V_RANGES: tl.tensor,
-    V_FLOATS: tl.tensor, SEEN: tl.tensor, PARTS: tl.tensor, EXTENT: tl.tensor, code_rows: tl.tensor,
-    float_rows: tl.tensor, kv_heads: tl.tensor, rows: tl.tensor, queries: tl.tensor, seen_batch_stride: tl.tensor,
-    seen_stride: tl.tensor, scale: tl.tensor, cap: tl.tensor, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
-    INT8: tl.constexpr, MASKED: tl.constexpr, CAPPED: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr,
-) -> None:  # fmt: skip
-    """X [batch * kv_heads, rows, KEY_WIDTH]: the rows of a head are its group's heads times the queries.
+def _store_of(
+    line: tl.tensor, head: tl.tensor, FIELD: tl.constexpr, WIDTH: tl.constexpr, STORED: tl.constexpr
+) -> tuple:
+    in_codes, in_floats = head * tl.load(line + CODE_ROWS), head * tl.load(line + FLOAT_ROWS)
+    return (
+        address(line + FIELD, tl.int8) + in_codes * WIDTH,
+        address(line + FIELD + 1, tl.bfloat16) + in_codes // 32 * WIDTH,
+        address(line + FIELD + 2, STORED) + in_floats * WIDTH,
+    )
 
-    EXTENT holds the first token, the count of sealed tokens and the count of all, so that a captured launch follows a
-    growing cache. SEEN [batch, queries, tokens] starts at the first token.
-    """
+
+@triton.jit
+def attend_span(
+    X: tl.tensor, SUMS: tl.tensor, EXTENTS: tl.tensor, kv_heads: tl.tensor, rows: tl.tensor, queries: tl.tensor,
+    scale: tl.tensor, cap: tl.tensor, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, STORED: tl.constexpr,
+    INT8: tl.constexpr, CAPPED: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr,
+) -> None:  # fmt: skip
+    """X [batch * kv_heads, rows, KEY_WIDTH]: the rows of a head are its group's heads times the queries."""
     DTYPE: tl.constexpr = X.dtype.element_ty
-    first, sealed, count = tl.load(EXTENT), tl.load(EXTENT + 1), tl.load(EXTENT + 2)
     head, span, spans = tl.program_id(0) // tl.cdiv(rows, ROWS), tl.program_id(1), tl.num_programs(1)
     row = tl.program_id(0) % tl.cdiv(rows, ROWS) * ROWS + tl.arange(0, ROWS)[:, None]
     channel = tl.arange(0, triton.next_power_of_2(KEY_WIDTH))[None, :]
     q = tl.load(X + (head * rows + row) * KEY_WIDTH + channel, (row < rows) & (channel < KEY_WIDTH), 0.0)
-    seen_at = SEEN + head // kv_heads * seen_batch_stride + row % queries * seen_stride - first
-    in_codes, in_floats = head.to(tl.int64) * code_rows, head.to(tl.int64) * float_rows
-    keys = K_CODES + in_codes * KEY_WIDTH, K_RANGES + in_codes // 32 * KEY_WIDTH, K_FLOATS + in_floats * KEY_WIDTH
-    values = (
-        V_CODES + in_codes * VALUE_WIDTH,
-        V_RANGES + in_codes // 32 * VALUE_WIDTH,
-        V_FLOATS + in_floats * VALUE_WIDTH,
-    )
+    line = EXTENTS + head // kv_heads * LINE
+    first, sealed = tl.load(line + FIRST).to(tl.int32), tl.load(line + SEALED).to(tl.int32)
+    count, mask = tl.load(line + COUNT).to(tl.int32), tl.load(line + SEEN)
+    seen_at = mask.to(tl.pointer_type(tl.int8)) + row % queries * (count - first)
+    keys = _store_of(line, head % kv_heads, KEYS, KEY_WIDTH, STORED)
+    values = _store_of(line, head % kv_heads, VALUES, VALUE_WIDTH, STORED)
 
     length = tl.cdiv(tl.cdiv(count - first // 64 * 64, 64), spans) * 64
     begin = first // 64 * 64 + span * length
@@ -77,9 +85,7 @@ def attend_span(
                 scores = tl.dot(q, k.to(DTYPE).T) * scale
             if CAPPED:
                 scores = (2 * tl.sigmoid(2 * scores / cap) - 1) * cap
-            seen = live[None, :]
-            if MASKED:
-                seen = tl.load(seen_at + token[None, :], seen, 0) != 0
+            seen = live[None, :] & (tl.load(seen_at + token[None, :], tl.where(live, mask, 0)[None, :] != 0, 1) != 0)
             scores = tl.where(seen, scores, -float("inf"))
             highest = tl.maximum(top, tl.max(scores, 1))
             fade, shares = tl.exp(top - highest), tl.exp(scores - highest[:, None])
@@ -90,7 +96,7 @@ def attend_span(
                 sums = tl.dot(shares.to(DTYPE), v.to(DTYPE), sums * fade[:, None])
             top, weight = highest, weight * fade + tl.sum(shares, 1)
 
-    part = PARTS + ((head * rows + row) * spans + span) * (VALUE_WIDTH + STATE)
+    part = SUMS + ((head * rows + row) * spans + span) * (VALUE_WIDTH + STATE)
     channel_out = tl.arange(0, triton.next_power_of_2(VALUE_WIDTH))[None, :]
     tl.store(part + channel_out, sums, (row < rows) & (channel_out < VALUE_WIDTH))
     tl.store(part + VALUE_WIDTH, top[:, None], row < rows)
@@ -99,13 +105,13 @@ def attend_span(
 
 @triton.jit
 def merge_spans(
-    PARTS: tl.tensor, SINKS: tl.tensor, Y: tl.tensor, heads: tl.tensor, queries: tl.tensor, spans: tl.tensor,
+    SUMS: tl.tensor, SINKS: tl.tensor, Y: tl.tensor, heads: tl.tensor, queries: tl.tensor, spans: tl.tensor,
     WIDTH: tl.constexpr, HAS_SINKS: tl.constexpr, MOST_SPANS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each of [batch, heads, queries]. Y is [batch, queries, heads, WIDTH]."""
     row, span = tl.program_id(0), tl.arange(0, MOST_SPANS)
     channel, head = tl.arange(0, triton.next_power_of_2(WIDTH)), row // queries % heads
-    part = PARTS + (row * spans + span) * (WIDTH + STATE)
+    part = SUMS + (row * spans + span) * (WIDTH + STATE)
     tops, weights = tl.load(part + WIDTH, span < spans, LOWEST), tl.load(part + WIDTH + 1, span < spans, 0.0)
     sums = tl.load(part[:, None] + channel[None, :], (span < spans)[:, None] & (channel < WIDTH)[None, :], 0.0)
     top, weight = tl.max(tops), 1e-30

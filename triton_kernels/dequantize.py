@@ -24,7 +24,7 @@ def dequantize(
     PER_WORD: tl.constexpr = per_word(BITS)
     lane = tl.arange(0, 64)[None, :]
     k = tl.program_id(0) * DEPTH + tl.arange(0, DEPTH // PER_WORD)[:, None] * PER_WORD
-    codes, scales, a, ratio = find_channels(CODES, SCALES, STEPS, 0, lane, N, K, BITS, 64)
+    codes, scales, a, ratio = find_channels((CODES, SCALES, STEPS, 0, tl.program_id(1), N, K), lane, BITS, 64)
     run_at, word = codes + k // 32 * BITS * 64, k % 32 // PER_WORD
     words, planes = tl.load(run_at + word * 64, mask=k < K), load_planes(run_at, k < K, BITS)
     scale, offset = scale_and_offset(tl.load(scales + k // group_size(BITS) * 64, mask=k < K), ratio, BITS + TABLE)

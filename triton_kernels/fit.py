@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in a float's low bits
+from .layout import ROUNDER
 
 
 @triton.jit

@@ -5,52 +5,29 @@ import triton.language as tl
 
 from .halves import low_half, restore, unpack_pairs
 from .layout import (
-    GROUPED,
     find_channels,
-    find_rows,
+    gained,
     group_size,
     load_planes,
     per_word,
     plane_count,
-    row_offsets,
-    store_tile,
+    source_of,
 )
 
 
 @triton.jit
 def gemm(
-    X: tl.tensor,
-    CODES: tl.tensor,
-    SCALES: tl.tensor,
-    STEPS: tl.tensor,
-    BIAS: tl.tensor,
-    Y: tl.tensor,
-    ROUTE: tl.tensor,
-    ENDS: tl.tensor,
-    M: tl.tensor,
-    N: tl.tensor,
-    K: tl.tensor,
-    x_stride: tl.tensor,
-    repeats: tl.tensor,
-    BITS: tl.constexpr,
-    TABLE: tl.constexpr,
-    HAS_BIAS: tl.constexpr,
-    ROUTING: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    """Y [ROWS, CHANNELS] of X [M, K] times the weight, DEPTH k at a step."""
+    inputs: tl.tuple, rows: tl.tuple, weight: tl.tuple, BITS: tl.constexpr, TABLE: tl.constexpr, GAIN: tl.constexpr,
+    ROUTING: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, DEPTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """DEPTH k at a step."""
+    X, x_stride, GAINS = inputs
     DTYPE: tl.constexpr = X.dtype.element_ty
     GROUP: tl.constexpr = group_size(BITS)
     PER_WORD: tl.constexpr = per_word(BITS)
-    expert, first, stop = find_rows(ROUTE, ENDS, M, ROUTING, EXPERTS, ROWS)
-    if ROUTING == GROUPED and first >= stop:
-        return
-    slot = first + tl.arange(0, ROWS)
-    x_row, y_row = row_offsets(ROUTE, tl.minimum(slot, stop - 1), N, x_stride, repeats, ROUTING)
-    codes, scales, a, ratio = find_channels(CODES, SCALES, STEPS, expert, tl.arange(0, CHANNELS), N, K, BITS, CHANNELS)
+    first, K = rows[1], weight[6]
+    x_row = source_of(rows, first + tl.arange(0, ROWS), ROUTING) * x_stride
+    codes, scales, a, ratio = find_channels(weight, tl.arange(0, CHANNELS), BITS, CHANNELS)
 
     x_k = tl.arange(0, DEPTH)[None, :]
     word_k = tl.arange(0, DEPTH // PER_WORD)[None, :] * PER_WORD
@@ -62,14 +39,14 @@ def gemm(
     # Triton unpacks in the registers of the dot only what stems from loads and constants; the rest takes a round trip
     # through shared memory. A load that is masked off makes these indices stem from a load.
     pair = tl.arange(0, PER_WORD // 2)[None, None, None, :]
-    pair = tl.load(CODES + pair, mask=pair > K, other=pair)
+    pair = tl.load(weight[0] + pair, mask=pair > K, other=pair)
     word = tl.arange(0, GROUP // PER_WORD)[None, None, :, None]
-    word = tl.load(CODES + word, mask=word > K, other=word)
+    word = tl.load(weight[0] + word, mask=word > K, other=word)
 
     total = tl.zeros([CHANNELS, ROWS], tl.float32)
     for k in range(0, K, DEPTH):
         left = tl.multiple_of(K - k, 64) if DEPTH > 64 else DEPTH
-        x = tl.load(x_at + k, mask=x_k < left, other=0.0)
+        x = gained(tl.load(x_at + k, mask=x_k < left, other=0.0), GAINS + x_k + k, x_k < left, GAIN)
         words = tl.load(words_at + k // 32 * BITS * 64, mask=word_k < left, other=0)
         entries = tl.load(entries_at + k // GROUP * 64, mask=group_k < left, other=0)
         planes = load_planes(run_at + k // 32 * BITS * 64, group_k < left, BITS)
@@ -89,4 +66,4 @@ def gemm(
         weights = tl.join(low_half(pairs, DTYPE), low_half(pairs >> 16, DTYPE))
         total = tl.dot(weights.reshape(CHANNELS, DEPTH), x.T, total)
 
-    store_tile(Y, BIAS, restore(total, a, BITS, DTYPE), y_row, slot < stop, N, HAS_BIAS)
+    return restore(total, a, BITS, DTYPE)

@@ -7,32 +7,32 @@ from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
 from .dequantize import dequantize
-from .few_rows import few_rows
+from .dp4a import round_rows
 from .fit import fit
-from .gemm import gemm
-from .gemv import gemv
+from .products import fused, plain
 from .tiles import Tile
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-_MATMULS = {"gemv": gemv, "few_rows": few_rows, "gemm": gemm}
-_POINTERS = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32"}
-_CACHE_POINTERS = ("K_CODES", "V_CODES", "K_RANGES", "V_RANGES", "K_FLOATS", "V_FLOATS")
-# An argument's name gives its type. Those that are not listed are 32-bit integers.
+TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+# An argument's name gives its type. Other names in capitals, but for the sizes, point to the build's floats.
 _FIXED_TYPES = {
-    **{"CODES": "*i32", "SCALES": "*i16", "STEPS": "*fp32", "ROUTE": "*i64", "ENDS": "*i32"},
-    **{"K_CODES": "*i8", "V_CODES": "*i8", "K_RANGES": "*bf16", "V_RANGES": "*bf16", "SEEN": "*i8", "EXTENT": "*i32"},
-    **dict.fromkeys(("W", "IMPORTANCE", "S", "CENTRES", "A", "B"), "*fp32"),
-    **{"PARTS": "*fp32", "SINKS": "*fp32", "scale": "fp32", "cap": "fp32"},
+    **dict.fromkeys(("CODES", "RECORDS", "ENDS"), "*i32"),
+    **dict.fromkeys(("ROUTE", "PARTS", "EXTENTS"), "*i64"),
+    **dict.fromkeys(("STEPS", "W", "IMPORTANCE", "S", "CENTRES", "A", "B", "SUMS", "SINKS"), "*fp32"),
+    **dict.fromkeys(("scale", "cap", "eps"), "fp32"),
+    **dict.fromkeys(("M", "N", "K"), "i32"),
+    "SCALES": "*i16",
 }
-_FLOAT_POINTERS = {"X", "BIAS", "Y", "OUT"}
 # Callers keep these at multiples of 16 (bytes, for a pointer), which lets Triton use wide loads.
-_ALIGNED = ("X", "CODES", "SCALES", "STEPS", "Y", "OUT", "K", "x_stride", "PARTS", "W", "IMPORTANCE", *_CACHE_POINTERS)
+_ALIGNED = ("X", "RECORDS", "GAINS", "CODES", "SCALES", "STEPS", "Y", "OUT", "K", "x_stride", "SUMS", "W", "IMPORTANCE")
 
+ROUNDED_RUNS = 32  # by one program
 DEQUANTIZE_DEPTH = 128
 
 
@@ -42,18 +42,16 @@ class Build:
 
     kernel: Any
     dtype: torch.dtype
-    constants: tuple[float, ...]  # the kernel's last arguments
+    constants: tuple[Any, ...]  # the kernel's last arguments
     warps: int
     stages: int
     aligned_n: bool = True
-    stored_dtype: torch.dtype | None = None  # of a cache
     registers: int | None = None  # left to itself, ptxas may spill a little to save some
 
     def compile(self, capability: int) -> CompiledKernel:
         names = self.kernel.arg_names
         constants = dict(zip(names[-len(self.constants) :], self.constants, strict=True))
-        types = _FIXED_TYPES | dict.fromkeys(_FLOAT_POINTERS, _POINTERS[self.dtype])
-        types |= dict.fromkeys(("K_FLOATS", "V_FLOATS"), _POINTERS[self.stored_dtype or self.dtype])
+        types = {name: f"*{TYPES[self.dtype]}" for name in names if name.isupper()} | _FIXED_TYPES
         signature = {name: "constexpr" if name in constants else types.get(name, "i32") for name in names}
         aligned = (*_ALIGNED, "N") if self.aligned_n else _ALIGNED
         hints = {(index,): [["tt.divisibility", 16]] for index, name in enumerate(names) if name in aligned}
@@ -68,12 +66,25 @@ def _coding(format: str) -> tuple[int, int]:
     return int(format[-1]), int(format == "mxfp4")
 
 
+def _tiled(kernel: Any, tile: Tile, dtype: torch.dtype, constants: tuple, aligned_n: bool = True) -> Build:
+    registers = 168 if tile.kernel in ("gemv", "dp4a") and tile.rows >= 4 else None
+    constants += tile.kernel, tile.rows, tile.channels, tile.depth
+    return Build(kernel, dtype, constants, tile.warps, tile.stages, aligned_n, registers)
+
+
 def matmul_build(
     tile: Tile, dtype: torch.dtype, format: str, n: int, has_bias: bool = False, routing: int = 0, experts: int = 1
 ) -> Build:
-    constants = (*_coding(format), has_bias, routing, experts, tile.rows, tile.channels, tile.depth)
-    registers = 168 if (tile.kernel, tile.rows) == ("gemv", 4) else None
-    return Build(_MATMULS[tile.kernel], dtype, constants, tile.warps, tile.stages, n % 16 == 0, registers=registers)
+    return _tiled(plain, tile, dtype, (*_coding(format), has_bias, routing, experts), n % 16 == 0)
+
+
+def fused_build(tile: Tile, dtype: torch.dtype, format: str, chores: tuple[int, ...], experts: int = 0) -> Build:
+    """chores: GAIN, HAS_BIAS, GATE and ADDS."""
+    return _tiled(fused, tile, dtype, (*_coding(format), *chores, int(experts > 0), max(1, experts)))
+
+
+def rounding_build(dtype: torch.dtype, format: str, gain: int = 0) -> Build:
+    return Build(round_rows, dtype, (_coding(format)[0], gain, ROUNDED_RUNS), 4, 1)
 
 
 def dequantize_build(dtype: torch.dtype, format: str) -> Build:

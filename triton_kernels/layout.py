@@ -9,6 +9,12 @@ int4 to int6: w = a * s * (code - 2^(bits - 1)) + b * m, in groups of 32, with s
 mxfp4 (TABLE): stored as int4, and computed as int5, whose codes its nibbles stand for
 
 A group below 8 bits is four words of nibbles, then a word for each higher bit: a plane.
+
+Each way of multiplying is a function of the same arguments, that gives a tile [CHANNELS, ROWS] in fp32:
+
+inputs  (X, its stride, GAINS)
+rows    (ROUTE, the program's first slot, its end, repeats)
+weight  (CODES, SCALES, STEPS, the expert, the tile of channels, N, K)
 """
 
 import triton
@@ -19,6 +25,10 @@ DENSE = tl.constexpr(0)  # one matrix: consecutive rows
 ONE_BY_ONE = tl.constexpr(1)  # experts, a row to each program: ROUTE holds each row's expert
 GROUPED = tl.constexpr(2)  # experts: ROUTE holds the rows sorted by expert, and ENDS where each expert's rows end
 
+# What a norm's weights do to the inputs.
+NO_GAIN, TIMES, PLUS_ONE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+
+ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in a float's low bits
 INT8_SIGNS = tl.constexpr(0x80808080 - 2**32)  # flipping these bits of a word adds 128 to each of its codes
 
 
@@ -75,9 +85,10 @@ def find_rows(
     """This program's expert, and the range of slots that it serves, of which it takes at most ROWS."""
     program = tl.program_id(0)
     if ROUTING == DENSE:
-        expert, first, stop = 0, program * ROWS, M
+        expert, first, stop = program * 0, program * ROWS, M
     elif ROUTING == ONE_BY_ONE:
         expert, first, stop = tl.minimum(tl.maximum(tl.load(ROUTE + program), 0), EXPERTS - 1), program, program + 1
+        expert = expert.to(tl.int32)
     else:
         # Expert e owns the programs from e + start // ROWS on. That is always enough of them, and the host can size
         # the grid without waiting for the counts. The spare ones get an empty range.
@@ -90,33 +101,28 @@ def find_rows(
 
 
 @triton.jit
-def row_offsets(
-    ROUTE: tl.tensor, slot: tl.tensor, N: tl.tensor, x_stride: tl.tensor, repeats: tl.tensor, ROUTING: tl.constexpr
-) -> tuple:
-    """Where a slot's row starts in the input and in the output. An input row serves `repeats` experts."""
-    row = tl.load(ROUTE + slot).to(tl.int32) if ROUTING == GROUPED else slot
-    source = row if ROUTING == DENSE else row // repeats
-    return source.to(tl.int64) * x_stride, row.to(tl.int64) * N
+def row_of(rows: tl.tuple, slot: tl.tensor, ROUTING: tl.constexpr) -> tl.tensor:
+    """A slot's row of the output. Slots past the program's range stand for its last."""
+    slot = tl.minimum(slot, rows[2] - 1)
+    return (tl.load(rows[0] + slot) if ROUTING == GROUPED else slot).to(tl.int64)
 
 
 @triton.jit
-def find_channels(
-    CODES: tl.tensor,
-    SCALES: tl.tensor,
-    STEPS: tl.tensor,
-    expert: tl.tensor,
-    index: tl.tensor,
-    N: tl.tensor,
-    K: tl.tensor,
-    BITS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-) -> tuple:
-    """For channels `index` of this program's CHANNELS: pointers to the first word and scale entry, a, and b / a."""
+def source_of(rows: tl.tuple, slot: tl.tensor, ROUTING: tl.constexpr) -> tl.tensor:
+    """A slot's row of the input, which serves `repeats` experts."""
+    row = row_of(rows, slot, ROUTING)
+    return row if ROUTING == DENSE else (row.to(tl.int32) // rows[3]).to(tl.int64)
+
+
+@triton.jit
+def find_channels(weight: tl.tuple, index: tl.tensor, BITS: tl.constexpr, CHANNELS: tl.constexpr) -> tuple:
+    """For channels `index` of a tile of CHANNELS: pointers to the first word and scale entry, a, and b / a."""
+    CODES, SCALES, STEPS, expert, tile, N, K = weight
     blocks = tl.cdiv(N, 64)
     if CHANNELS <= 64:
-        block, lane = tl.program_id(1) // (64 // CHANNELS), tl.program_id(1) % (64 // CHANNELS) * CHANNELS + index
+        block, lane = tile // (64 // CHANNELS), tile % (64 // CHANNELS) * CHANNELS + index
     else:  # the last tile may reach past the padding
-        block, lane = tl.minimum(tl.program_id(1) * (CHANNELS // 64) + index // 64, blocks - 1), index % 64
+        block, lane = tl.minimum(tile * (CHANNELS // 64) + index // 64, blocks - 1), index % 64
     block = (expert * blocks + block).to(tl.int64)
     codes = CODES + block * (K // 32 * BITS) * 64 + lane
     scales = SCALES + block * (K // group_size(BITS)) * 64 + lane
@@ -126,14 +132,31 @@ def find_channels(
 
 
 @triton.jit
-def store_tile(
-    Y: tl.tensor, BIAS: tl.tensor, y: tl.tensor, y_row: tl.tensor, live: tl.tensor, N: tl.tensor, HAS_BIAS: tl.constexpr
-) -> None:
-    """Writes y [channels, rows], plus bias, to the rows that are live."""
-    channel = tl.program_id(1) * y.shape[0] + tl.arange(0, y.shape[0])[:, None]
-    if HAS_BIAS:
-        y += tl.load(BIAS + channel, mask=channel < N).to(tl.float32)
-    tl.store(Y + y_row[None, :] + channel, y.to(Y.dtype.element_ty), mask=live[None, :] & (channel < N))
+def gained(x: tl.tensor, GAINS: tl.tensor, live: tl.tensor, GAIN: tl.constexpr) -> tl.tensor:
+    """Inputs times a norm's weights. Its division comes after the product, where it is one factor for a row."""
+    if GAIN == PLUS_ONE:
+        x = x * tl.load(GAINS, mask=live, other=0.0).to(x.dtype) + x
+    elif GAIN == TIMES:
+        x = x * tl.load(GAINS, mask=live, other=0.0).to(x.dtype)
+    return x
+
+
+@triton.jit
+def in_fours(values: tl.tensor) -> tuple:
+    """[threads, 4] as four tensors [threads, 1]."""
+    even, odd = values.reshape(values.shape[0], 1, 2, 2).split()
+    x0, x2 = even.split()
+    x1, x3 = odd.split()
+    return x0, x1, x2, x3
+
+
+@triton.jit
+def summed_runs(totals: tl.tuple, CHANNELS: tl.constexpr) -> tl.tensor:
+    """Each row's sums [threads, 4], added over the threads' runs of k in a fixed order, as [CHANNELS, rows]."""
+    y, row = tl.zeros([CHANNELS, len(totals)], tl.float32), tl.arange(0, len(totals))[None, :]
+    for r in tl.static_range(len(totals)):
+        y = tl.where(row == r, tl.sum(totals[r].reshape(totals[r].shape[0] * 4 // CHANNELS, CHANNELS), 0)[:, None], y)
+    return y
 
 
 @triton.jit

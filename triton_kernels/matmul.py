@@ -9,7 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import layout, tiles
-from .launch import DEQUANTIZE_DEPTH, INTERPRETED, capability, dequantize_build, launcher, matmul_build
+from .dp4a import record_words
+from .launch import (
+    DEQUANTIZE_DEPTH,
+    INTERPRETED,
+    ROUNDED_RUNS,
+    capability,
+    dequantize_build,
+    launcher,
+    matmul_build,
+    rounding_build,
+)
 from .tiles import Tile
 
 # The most weights that are unpacked at one time for cuBLAS: 64 MiB in 16 bits.
@@ -43,6 +53,22 @@ def _prepared(x: Tensor) -> Tensor:
     return x
 
 
+def rounding(
+    tile: Tile, device: torch.device, dtype: torch.dtype, format: str, m: int, k: int, gain: int = 0
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """A function from m rows and a norm's weights to the records that dp4a reads. Other kernels read none."""
+    if tile.kernel != "dp4a":
+        return lambda x, _: x
+    launch = launcher(rounding_build(dtype, format, gain), device, (m, _blocks(k, 32 * ROUNDED_RUNS)))
+    words = m * k // 32 * record_words(int(format[-1]))
+
+    def run(x: Tensor, gains: Tensor) -> Tensor:
+        launch(x, gains, records := x.new_empty(words, dtype=torch.int32), k, x.stride(0))
+        return records
+
+    return run
+
+
 @lru_cache(maxsize=4096)
 def _dense(
     device: torch.device, dtype: torch.dtype, format: str, m: int, n: int, k: int, has_bias: bool, tile: Tile | None
@@ -51,7 +77,11 @@ def _dense(
     if tile is None:
         return None
     grid = _blocks(m, tile.rows), _blocks(n, tile.channels)
-    return launcher(matmul_build(tile, dtype, format, n, has_bias), device, grid)
+    launch, rounded = (
+        launcher(matmul_build(tile, dtype, format, n, has_bias), device, grid),
+        rounding(tile, device, dtype, format, m, k),
+    )
+    return lambda x, *others: launch(x, rounded(x, x), *others)
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None, tile: Tile | None = None) -> Tensor:
@@ -93,7 +123,7 @@ def linear_unpacked(x: Tensor, weight: Weight, bias: Tensor | None, y: Tensor) -
 
 @lru_cache(maxsize=4096)
 def _routed(
-    device: torch.device, dtype: torch.dtype, format: str, m: int, n: int, k: int, count: int
+    device: torch.device, dtype: torch.dtype, format: str, sources: int, m: int, n: int, k: int, count: int
 ) -> tuple[Callable[..., None], bool] | None:
     """The launcher for m rows over `count` experts, and whether it wants the rows grouped."""
     grouped = m > count  # with fewer, rows seldom share an expert, and sorting them costs more than it saves
@@ -103,7 +133,9 @@ def _routed(
         return None
     routing = (layout.GROUPED if grouped else layout.ONE_BY_ONE).value
     grid = count + m // tile.rows if grouped else m, _blocks(n, tile.channels)
-    return launcher(matmul_build(tile, dtype, format, n, False, routing, count), device, grid), grouped
+    launch = launcher(matmul_build(tile, dtype, format, n, False, routing, count), device, grid)
+    rounded = rounding(tile, device, dtype, format, sources, k)
+    return (lambda x, *others: launch(x, rounded(x, x), *others)), grouped
 
 
 def experts(x: Tensor, weight: Weight, ids: Tensor) -> Tensor | None:
@@ -116,7 +148,7 @@ def experts(x: Tensor, weight: Weight, ids: Tensor) -> Tensor | None:
     m, n, k, count = len(ids), weight.n, rows.shape[1], len(weight.tensors[0])
     if not m:
         return x.new_empty(0, n)
-    routed = _routed(x.device, rows.dtype, weight.format_name, m, n, k, count)
+    routed = _routed(x.device, rows.dtype, weight.format_name, len(x), m, n, k, count)
     if routed is None:
         return None
     launch, grouped = routed

@@ -4,6 +4,7 @@ import tomllib
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,7 +13,7 @@ TABLES = Path(__file__).with_name("tiles.toml")
 
 @dataclass(frozen=True)
 class Tile:
-    kernel: str  # "gemv", "few_rows" or "gemm"
+    kernel: str  # "gemv", "dp4a", "few_rows" or "gemm"
     rows: int
     channels: int
     depth: int  # k in one step of the loop
@@ -27,17 +28,22 @@ class Entry:
     tile: Tile | None
 
 
+@cache
+def _tables() -> dict[str, Any]:
+    return tomllib.loads(TABLES.read_text())
+
+
 def table_name(capability: int, dtype: torch.dtype) -> str:
-    """Triton reaches tensor cores from sm_80 on. They would round fp32 inputs to 11 bits, so those go without."""
-    if capability < 80 or dtype == torch.float32:
-        return "fma"
-    return "sm_90" if capability == 90 else "sm_80"
+    """The latest generation's that is not after the card's. float32 never gets tensor cores, so it takes the first."""
+    generations = sorted(int(name.removeprefix("sm_")) for name in _tables())
+    older = [one for one in generations if one <= capability and dtype != torch.float32]
+    return f"sm_{max(older, default=generations[0])}"
 
 
 @cache
 def entries(table: str, format: str) -> tuple[Entry, ...]:
     """The other formats take int4's tiles."""
-    lines = tomllib.loads(TABLES.read_text())[table]["int8" if format == "int8" else "int4"]
+    lines = _tables()[table]["int8" if format == "int8" else "int4"]
     return tuple(Entry(rows, channels, Tile(*tile) if tile else None) for rows, channels, *tile in lines)
 
 

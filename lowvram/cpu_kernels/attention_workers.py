@@ -12,13 +12,12 @@ import numpy as np
 from lowvram.cpu_kernels import lanes
 from lowvram.cpu_kernels.intrinsics import fetch_add, parallel_for, pointer
 from lowvram.cpu_kernels.lanes import WIDTH, exp, inlined, load, prefetch, read, splat, store, total, write
+from lowvram.generation.extents import CODE_ROWS, COUNT, FIRST, FLOAT_ROWS, KEYS, LINE, SEALED, SEEN, VALUES
 
-# A job's fields. The keys' codes, ranges and floats are followed by the values'.
-POOL, WORKER, THREADS, BATCH, KV_HEADS, GROUP, QUERIES, KEY_WIDTH, VALUE_WIDTH, KIND, FIRST, SEALED, COUNT = range(13)
-CODE_ROWS, FLOAT_ROWS, KEYS = range(13, 16)
-VALUES = KEYS + 3
-MASK, MASK_STRIDE, QUERY, SINKS, OUT, SCALE, CAP, SPANS, PARTS = range(21, 30)  # the scale and the cap are float64
-NEXT_TASK, FIELDS = 40, 48
+# A job's fields.
+POOL, WORKER, THREADS, BATCH, KV_HEADS, GROUP, QUERIES, KEY_WIDTH, VALUE_WIDTH, KIND = range(10)
+EXTENTS, QUERY, SINKS, OUT, SCALE, CAP, SPANS, PARTS = range(10, 18)  # the scale and the cap are float64
+NEXT_TASK, FIELDS = 32, 40
 
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
 BLOCK, SPAN = 64, 256  # tokens
@@ -64,21 +63,26 @@ _score8, _mix8 = _passes(lanes.load_int8, 1)
 
 
 @inlined
-def _find(job: Any, store: int, width: int, head: int, token: int) -> tuple[int, int]:
-    """The address of a token's channels, and of its block's centres if it is sealed."""
-    if token < job[SEALED]:
-        block = (head * job[CODE_ROWS] + token) // BLOCK
-        return job[store] + (head * job[CODE_ROWS] + token) * width, job[store + 1] + block * 4 * width
-    size = 4 if job[KIND] == FLOAT32 else 2
-    return job[store + 2] + (head * job[FLOAT_ROWS] + token - job[SEALED]) * width * size, 0
+def extents_of(job: Any) -> Any:
+    return numba.carray(pointer((job[EXTENTS],)), (job[BATCH], LINE), np.int64)
 
 
 @inlined
-def _block(job: Any, head: int, row: int, start: int, count: int, part: int, scratch: int) -> None:
+def find(job: Any, line: Any, store: int, width: int, head: int, token: int) -> tuple[int, int]:
+    """The address of a token's channels, and of its block's centres if it is sealed."""
+    if token < line[SEALED]:
+        block = (head * line[CODE_ROWS] + token) // BLOCK
+        return line[store] + (head * line[CODE_ROWS] + token) * width, line[store + 1] + block * 4 * width
+    size = 4 if job[KIND] == FLOAT32 else 2
+    return line[store + 2] + (head * line[FLOAT_ROWS] + token - line[SEALED]) * width * size, 0
+
+
+@inlined
+def _block(job: Any, line: Any, head: int, row: int, start: int, count: int, part: int, scratch: int) -> None:
     """Folds `count` tokens of one block into a row's running part."""
     numbers, key_width, value_width = job.view(np.float64), job[KEY_WIDTH], job[VALUE_WIDTH]
-    keys, key_ranges = _find(job, KEYS, key_width, head, start)
-    values, value_ranges = _find(job, VALUES, value_width, head, start)
+    keys, key_ranges = find(job, line, KEYS, key_width, head % job[KV_HEADS], start)
+    values, value_ranges = find(job, line, VALUES, value_width, head % job[KV_HEADS], start)
     kind = INT8 if key_ranges else job[KIND]
     q = job[QUERY] + (head * job[GROUP] * job[QUERIES] + row) * key_width * 4
     scores, spare, shift = scratch, scratch + 4 * BLOCK, splat(0.0)
@@ -99,9 +103,9 @@ def _block(job: Any, head: int, row: int, start: int, count: int, part: int, scr
     for at in range(scores, scores + 4 * BLOCK, 4 * WIDTH):
         x = (load(at) + total(shift)) * numbers[SCALE]
         store(at, lanes.tanh(x / numbers[CAP]) * numbers[CAP] if numbers[CAP] else x)
-    seen = job[MASK] + head // job[KV_HEADS] * job[MASK_STRIDE] + row % job[QUERIES] * (job[COUNT] - job[FIRST])
-    for token in range(0 if job[MASK] else count, BLOCK):
-        if token >= count or not lanes.read_byte(seen + start - job[FIRST] + token):
+    seen = line[SEEN] + row % job[QUERIES] * (line[COUNT] - line[FIRST]) + start
+    for token in range(0 if line[SEEN] else count, BLOCK):
+        if token >= count or not lanes.read_byte(seen + token):
             write(scores + 4 * token, -np.inf)
     state = part + 4 * value_width
     highest = splat(read(state))
@@ -116,7 +120,7 @@ def _block(job: Any, head: int, row: int, start: int, count: int, part: int, scr
     write(state, top)
     write(state + 4, read(state + 4) * fade + weight)
 
-    ahead = _find(job, KEYS, key_width, head, start + count)[0] if row == 0 else 0
+    ahead = find(job, line, KEYS, key_width, head % job[KV_HEADS], start + count)[0] if row == 0 else 0
     if kind == INT8:
         _mix8(scores, values, value_width, count, spare, ahead)
     elif kind == FLOAT16:
@@ -142,21 +146,25 @@ def work(thread: int, _end: int, address: int) -> None:
         task = fetch_add((address + 8 * NEXT_TASK, 1))
         if task >= tasks:
             return
-        head, span = divmod(task, job[SPANS])
-        parts, begin = job[PARTS] + task * rows * part_bytes, (job[FIRST] // SPAN + span) * SPAN
+        place, sequence = divmod(task, job[BATCH])  # drafted tokens are sequences that read the same keys
+        head, span, line = sequence * job[KV_HEADS] + place // job[SPANS], place % job[SPANS], extents_of(job)[sequence]
+        parts, begin = job[PARTS] + (head * job[SPANS] + span) * rows * part_bytes, (line[FIRST] // SPAN + span) * SPAN
         for row in range(rows):
             write(parts + row * part_bytes + 4 * job[VALUE_WIDTH], _LOWEST)
         for block in range(begin, begin + SPAN, BLOCK):
-            start = max(block, job[FIRST])
-            count = min(block + BLOCK, job[COUNT]) - start
+            start = max(block, line[FIRST])
+            count = min(block + BLOCK, line[COUNT]) - start
             for row in range(rows if count > 0 else 0):
-                _block(job, head, row, start, count, parts + row * part_bytes, scratch)
+                _block(job, line, head, row, start, count, parts + row * part_bytes, scratch)
 
 
 def run(address: int) -> int:
     job = numba.carray(pointer((address,)), FIELDS, np.int64)
     heads, rows, width = job[BATCH] * job[KV_HEADS], job[GROUP] * job[QUERIES], job[VALUE_WIDTH]
-    spans = job[SPANS] = (job[COUNT] - 1) // SPAN - job[FIRST] // SPAN + 1
+    spans = 1
+    for line in extents_of(job):
+        spans = max(spans, (line[COUNT] - 1) // SPAN - line[FIRST] // SPAN + 1)
+    job[SPANS] = spans
     floats = heads * spans * rows * (width + WIDTH) + job[THREADS] * (BLOCK + job[KEY_WIDTH] + width)
     parts = np.zeros(floats, np.float32)
     job[PARTS], job[NEXT_TASK] = parts.ctypes.data, 0

@@ -20,6 +20,7 @@ from numba import types
 from lowvram.cache import cache_folder, cache_key
 from lowvram.cpu_kernels.vectors import target
 from lowvram.errors import first_line, warn
+from lowvram.generation import extents
 from lowvram.processes import python_module
 from lowvram.weights import constants
 
@@ -36,13 +37,8 @@ GROUPS = {
 @cache
 def _folder(group: str) -> Path:
     """numba keys its cache by the CPU and by the file of the function, but not by the files that generate its code."""
-    here = Path(__file__).parent
-    return (
-        cache_folder()
-        / "cpu"
-        / cache_key(here, numba.__version__, target(), here, sys.version, Path(constants.__file__).read_bytes())
-        / group
-    )
+    here, shared = Path(__file__).parent, [Path(str(one.__file__)).read_bytes() for one in (constants, extents)]
+    return cache_folder() / "cpu" / cache_key(here, numba.__version__, target(), here, sys.version, shared) / group
 
 
 def build(group: str, cached: bool) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from lowvram.cpu_kernels import attention_workers as job_fields
 from lowvram.cpu_kernels import lanes
 from lowvram.cpu_kernels.intrinsics import caller, pointer
 from lowvram.cpu_kernels.lanes import WIDTH, Lanes, exp, inlined, load, read, splat, store, write
+from lowvram.generation.extents import COUNT, KEYS, VALUES
 
 COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, RSQRT, SIGMOID, SILU, TANH, GELU, MEAN, MATMUL, ATTEND, APPEND = range(14)
 LOOPS, ROW = 4, 20
@@ -77,12 +78,13 @@ def _line(row: Any, out: int, a: int, b: int, spare: int) -> None:
 @inlined
 def _append(job: Any, field: int, source: int, width: int) -> None:
     """Writes each head's new token to the last place of a store's floats."""
-    size = 4 if job[job_fields.KIND] == job_fields.FLOAT32 else 2
-    for head in range(job[job_fields.BATCH] * job[job_fields.KV_HEADS]):
-        token = head * job[job_fields.FLOAT_ROWS] + job[job_fields.COUNT] - 1 - job[job_fields.SEALED]
+    heads, lines = job[job_fields.KV_HEADS], job_fields.extents_of(job)
+    for head in range(len(lines) * heads):
+        line, single = lines[head // heads], job[job_fields.KIND] == job_fields.FLOAT32
+        place = job_fields.find(job, line, field, width, head % heads, line[COUNT] - 1)[0]
         for channel in range(0, width, WIDTH):
-            at, x = job[field + 2] + (token * width + channel) * size, load(source + 4 * (head * width + channel))
-            if size == 4:
+            at, x = place + channel * (4 if single else 2), load(source + 4 * (head * width + channel))
+            if single:
                 store(at, x)
             else:
                 lanes.store_float16(at, x)
@@ -121,8 +123,8 @@ def run(address: int, count: int) -> int:
             _call_one((r[1], r[2]))
         elif r[0] == APPEND:
             job = numba.carray(pointer((r[1],)), job_fields.FIELDS, np.int64)
-            _append(job, job_fields.KEYS, r[2], job[job_fields.KEY_WIDTH])
-            _append(job, job_fields.VALUES, r[3], job[job_fields.VALUE_WIDTH])
+            _append(job, KEYS, r[2], job[job_fields.KEY_WIDTH])
+            _append(job, VALUES, r[3], job[job_fields.VALUE_WIDTH])
         else:
             for i in range(r[4]):
                 for j in range(r[5]):

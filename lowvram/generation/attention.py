@@ -1,16 +1,18 @@
 """Our attention, for transformers' `AttentionInterface`: a kernel for a few queries, and torch tiles for the rest."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from lowvram.generation import attention_tiles
+from lowvram.generation import attention_tiles, extents
 from lowvram.generation.attention_tiles import Scoring
 from lowvram.generation.cache import recording
 from lowvram.generation.masks import Mask, Rule, make_mask
-from lowvram.generation.store import Stored
+from lowvram.generation.store import ALIGNMENT, Store, Stored
 from lowvram.planning.families import suits_our_attention
 from lowvram.transfers import send
 from lowvram.weights.backends import backend
@@ -26,6 +28,17 @@ def scoring_of(query: Tensor, given: dict[str, Any]) -> Scoring:
     return Scoring(scale, given.get("softcap"), given.get("s_aux"), given.get("position_bias"), given.get("dropout", 0))
 
 
+def on_kernel(
+    kernel: Callable[..., Tensor], query: Tensor, keys: Store, values: Store, first: int, seen: Tensor | None, *how: Any
+) -> Tensor:
+    """Attention over the tokens from `first` on. seen is bool [batch or 1, 1, queries, tokens]."""
+    q = F.pad(query, (0, -keys.width % ALIGNMENT)) if keys.width % ALIGNMENT else query
+    seen = None if seen is None else seen.contiguous()
+    address, stride = (0, 0) if seen is None else (seen.data_ptr() - first, seen.stride(0) * (len(seen) > 1))
+    lines = torch.from_numpy(extents.table([(keys, values, first, address)], len(q), stride)[0]).to(q.device)
+    return kernel(q, keys, values.floats.shape[3], lines, *how)[..., : values.width].to(query.dtype)
+
+
 def _decode(query: Tensor, key: Stored, value: Stored, mask: Mask | None, scoring: Scoring) -> Tensor:
     """Computes where the cache is, which is elsewhere for a layer that shares another's."""
     device, (_, _, queries, _), keys = key.store.floats.device, query.shape, key.shape[2]
@@ -36,34 +49,26 @@ def _decode(query: Tensor, key: Stored, value: Stored, mask: Mask | None, scorin
     else:
         sees_all = mask is None or (mask.is_triangle and queries == 1 and mask.seen_by(slice(0, 1)).stop == keys)
         seen = None if sees_all or mask is None else mask.piece(slice(0, queries), slice(0, keys), device)
-        out = kernel(q, key.store, value.store, key.first, seen, scoring.scale, scoring.cap or 0.0, sinks)
+        out = on_kernel(kernel, q, key.store, value.store, key.first, seen, scoring.scale, scoring.cap or 0.0, sinks)
     return send(out, query.device)
 
 
 def attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **given: Any
 ) -> tuple[Tensor, Tensor | None]:
-    scoring, mask = scoring_of(query, given), attention_mask
+    scoring, mask, queries = scoring_of(query, given), attention_mask, query.shape[2]
+    causal = getattr(module, "is_causal", True) if given.get("is_causal") is None else given["is_causal"]
+    if mask is None and causal and queries > 1:  # which is what no mask means to transformers
+        mask = Mask(Rule(), len(query), queries, key.shape[2], query.device)
     if tape := recording.get():
-        return tape.attending(
-            query, key, value, mask, scoring, lambda: _attend(module, query, key, value, mask, scoring, given)
-        )
-    return _attend(module, query, key, value, mask, scoring, given)
+        return tape.attending(_attend, query, key, value, mask, *vars(scoring).values())
+    return _attend(query, key, value, mask, *vars(scoring).values(), keep_weights=bool(given.get("output_attentions")))
 
 
 def _attend(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    scoring: Scoring,
-    given: dict[str, Any],
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *how: Any, keep_weights: bool = False
 ) -> tuple[Tensor, Tensor | None]:
-    (batch, _, queries, _), keep_weights = query.shape, bool(given.get("output_attentions"))
-    causal = getattr(module, "is_causal", True) if given.get("is_causal") is None else given["is_causal"]
-    if mask is None and causal and queries > 1:  # which is what no mask means to transformers
-        mask = Mask(Rule(), batch, queries, key.shape[2], query.device)
+    scoring, queries = Scoring(*how), query.shape[2]
     usual = scoring.bias is None and not (scoring.dropout or keep_weights or query.requires_grad)
     few = queries <= KERNEL_QUERIES and isinstance(key, Stored) and isinstance(value, Stored)
     if usual and few and (mask is None or isinstance(mask, Mask)):

@@ -29,6 +29,7 @@ class Settings:
     narrow_dtype: torch.dtype  # what float32 keys and values are kept in
     lazy: bool = True  # whether our attention reads it, and so can take it in its stored form
     checked: bool = False  # whether it is known that there is room for `tokens`
+    in_crowd: bool = False  # whether it has taken a step beside other caches
 
 
 def capacity_for(tokens: int, window: int | None, int8: bool) -> int:
@@ -67,10 +68,10 @@ class Layer(DynamicLayer):
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         if tape := recording.get():
-            return tape.appending(self, key_states, value_states, lambda: self._update(key_states, value_states))
-        return self._update(key_states, value_states)
+            return tape.appending(self, key_states, value_states)
+        return self.append(key_states, value_states)
 
-    def _update(self, key_states: Tensor, value_states: Tensor) -> tuple[Tensor, Tensor]:
+    def append(self, key_states: Tensor, value_states: Tensor) -> tuple[Tensor, Tensor]:
         if not self.stores:
             self.lazy_initialization(key_states, value_states)
         added, device = key_states.shape[2], key_states.device
@@ -87,10 +88,15 @@ class Layer(DynamicLayer):
     def begin_token(self) -> int:
         """For a kernel that writes the next token to the stores itself. Returns the first token that it sees."""
         self.make_room(1)
-        first = self.get_mask_sizes(1)[1] - self.dropped
-        for store in self.stores:
-            store.count += 1
-        return first
+        keys, values = self.stores
+        keys.count = values.count = keys.count + 1
+        return 0 if self.window is None else max(0, keys.count - self.window)
+
+    @property
+    def spare(self) -> int:
+        """How many tokens could be written after the last, with nothing moved or sealed on the way."""
+        keys = self.stores[0]
+        return min(keys.capacity, keys.sealed + keys.floats.shape[2]) - keys.count
 
     def end_token(self) -> None:
         for store in self.stores:

@@ -51,9 +51,15 @@ def _chunk(inputs: dict[str, Any], start: int, stop: int, length: int) -> dict[s
     return chunk
 
 
+def changing_rotaries(model: nn.Module) -> list[nn.Module]:
+    """Those that pick their frequencies by the last position."""
+    kinds = ((module, str(vars(module).get("rope_type"))) for module in model.modules())
+    return [module for module, kind in kinds if "dynamic" in kind or "longrope" in kind]
+
+
 @contextmanager
 def _rotating_as_for(model: nn.Module, last_position: int) -> Iterator[None]:
-    """Some rotary schemes pick their frequencies by the last position. So each chunk is shown the prompt's last."""
+    """Each chunk is shown the prompt's last position."""
 
     def lengthen(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         positions = kwargs["position_ids"] if "position_ids" in kwargs else args[1]
@@ -68,10 +74,9 @@ def _rotating_as_for(model: nn.Module, last_position: int) -> Iterator[None]:
         return tuple(part[..., :-1, :] for part in result) if isinstance(result, tuple) else result[..., :-1, :]
 
     with ExitStack() as hooks:
-        for module in model.modules():
-            if any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope")):
-                hooks.enter_context(module.register_forward_pre_hook(lengthen, with_kwargs=True))
-                hooks.enter_context(module.register_forward_hook(shorten))
+        for module in changing_rotaries(model):
+            hooks.enter_context(module.register_forward_pre_hook(lengthen, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(shorten))
         yield
 
 

@@ -1,8 +1,7 @@
-"""The hooks through which plain `generate` gets our cache, chunked prompts and the guards."""
+"""The hooks through which plain `generate` gets our cache, chunked prompts, replayed steps and the guards."""
 
 from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -12,14 +11,17 @@ from lowvram.bound import Bound
 from lowvram.errors import warn
 from lowvram.generation import attention, prefill
 from lowvram.generation.cache import Settings, adopt, cached_tokens, settings_of
+from lowvram.generation.decoding import Decoding
 from lowvram.generation.guards import Room, check_logits
 from lowvram.loading.placement import moved
 from lowvram.planning.footprint import Footprint
 from lowvram.planning.plan import Plan
 from lowvram.planning.tracing import cache_argument
-from lowvram.weights.backends import backend, forced_backend
+from lowvram.replay.nodes import UnsuitedError
+from lowvram.weights.backends import forced_backend
 
-REPLAY_FROM_STEPS = 24  # recording costs about as much as ten replayed steps save
+DECODER = "lowvram_decoder"  # travels among `generate`'s arguments for the model, and so ends with the call
+_ONE_TOKEN_A_STEP = ("greedy_search", "sample", "beam_search", "beam_sample")
 
 
 def _cache_in(arguments: dict[str, Any]) -> Any:
@@ -31,14 +33,7 @@ class Runtime:
 
     def __init__(self, footprint: Footprint, plan: Plan) -> None:
         self.plan, self.room, self.chunked = plan, Room(footprint, plan), footprint.chunked
-        self.decoders: WeakKeyDictionary[Settings, Any] = WeakKeyDictionary()  # each goes with its call's cache
-        self.unsuited: str | None = None  # why the model's steps cannot be replayed
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"decoders": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, decoders=WeakKeyDictionary())
+        self.decoding = Decoding(self.room)
 
     def _adopt(self, model: Any, cache: Any, tokens: int) -> None:
         narrow = model.dtype  # which a cast since the load may have changed
@@ -67,11 +62,8 @@ class Runtime:
         )
         if cache is not None:
             self._adopt(model, cache, tokens)
-        if (settings := settings_of(cache)) and self._replays(model, settings, config.max_new_tokens or tokens):
-            from lowvram.replay import decoder  # which needs numba
-
-            if not decoder.has_hooks(model, self):
-                self.decoders[settings] = decoder.Decoder()
+        if (settings := settings_of(cache)) and mode in _ONE_TOKEN_A_STEP:
+            arguments[DECODER] = None
         if settings is None:
             if cache is not None and self.plan.kv_cache == "int8":
                 warn(f"The {type(cache).__name__} that was asked for takes the place of the planned int8 cache.")
@@ -82,32 +74,32 @@ class Runtime:
             plain.chunk_for(rows, tokens if cache is None else min(prompt, tokens), tokens, 0, divisible=False)
         return result
 
-    def _replays(self, model: Any, settings: Settings, steps: int) -> bool:
-        on_kernels = self.plan.formats and model.device.type == "cpu" and backend(model.device).name == "cpu"
-        plain = self.chunked and settings.lazy and not any(unit.state for unit in self.room.footprint.units)
-        chunks = getattr(model.config.get_text_config(decoder=True), "attention_chunk_size", None)
-        usual = model.dtype == torch.float32 and not (model.training or chunks or torch._C._len_torch_dispatch_stack())
-        return bool(on_kernels and plain and usual and steps >= REPLAY_FROM_STEPS and not self.unsuited)
-
-    def decode(self, model: Any, *args: Any, **inputs: Any) -> Any:
-        """In place of the `__call__` that `generate` looks up on the model for greedy and sampled steps."""
-        cache, shape = _cache_in(inputs), prefill.prompt_shape(inputs)
-        settings = settings_of(cache)
-        decoder = self.decoders.get(settings) if settings and settings.checked and not args else None
-        if (
-            decoder is None
-            or shape is None
-            or shape[1] > 1
-            or inputs.get("input_ids") is None
-            or not prefill.can_chunk(model, inputs, cache)
-        ):
-            return model(*args, **inputs)
-        output = decoder.step(model, inputs, cache)
-        if decoder.problem and settings:
-            self.unsuited = self.decoders.pop(settings).problem
-            warn(f"The model decodes through Python, which is slower, since {self.unsuited}.")
-        check_logits(output.logits, self.plan, torch.float32)
+    def prefill(
+        self, model: Any, ids: Tensor, config: Any, arguments: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """In place of `_prefill`."""
+        output, cache = type(model)._prefill(model, ids, config, arguments, *args, **kwargs), _cache_in(arguments)
+        if DECODER in arguments and (settings := settings_of(cache)) and _cache_in(output) is cache:
+            arguments[DECODER] = self.decoding.decoder(model, config, ids, settings.tokens)
         return output
+
+    def call(self, model: Any, *args: Any, **inputs: Any) -> Any:
+        """In place of `_call_impl`, which runs the hooks and the forward pass."""
+        decoder = inputs.pop(DECODER, None)
+        try:
+            output = decoder.step(model, inputs, _cache_in(inputs)) if decoder and not args else None
+        except UnsuitedError as error:
+            self.decoding.fall_back(model, str(error))
+            output = None
+        if output is None:
+            return type(model)._call_impl(model, *args, **inputs)
+        check_logits(output.logits, self.plan, model.dtype)
+        return output
+
+    def apply(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """In place of `_apply`, which moves and casts. Programs would keep the old weights alive."""
+        self.decoding.forget()
+        return type(model)._apply(model, *args, **kwargs)
 
     def before(self, model: Any, args: tuple, inputs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
         if torch.compiler.is_compiling():
@@ -155,7 +147,8 @@ def attach(model: Any, footprint: Footprint, plan: Plan) -> None:
     if model.can_generate():
         if any(unit.cached or unit.state for unit in footprint.units):
             model.generation_config.use_cache = True  # which a fine-tune's config often has off, left from training
-        vars(model)["__call__"] = Bound(runtime.decode, model)  # `model(...)` looks on the class, and is not touched
+        model._call_impl, model._apply = Bound(runtime.call, model), Bound(runtime.apply, model)
+        model._prefill = Bound(runtime.prefill, model)
         model._prepare_cache_for_generation = Bound(runtime.prepare_cache, model)
         if model.config.is_encoder_decoder:
             model.get_encoder().register_forward_pre_hook(runtime.before_encoder, with_kwargs=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lowvram.bound import Bound
-from lowvram.generation.cache import resident_device, settings_of
+from lowvram.generation.cache import recording, resident_device, settings_of
 from lowvram.generation.lazy import Lazy
 from lowvram.planning.footprint import Footprint, Kind, Unit
 from lowvram.planning.memory import IN_RAM, streamable
@@ -85,7 +85,9 @@ class Visit:
         return moved(result, {"caller": given.device, "home": home.device, "": device}[self.back], inner, outer)
 
     def _is_long(self, x: Tensor, arguments: tuple) -> bool:
-        if self.stream_from is None or torch.is_grad_enabled() or x.shape[:-1].numel() < self.stream_from:
+        if self.stream_from is None or torch.is_grad_enabled() or recording.get():
+            return False
+        if x.shape[:-1].numel() < self.stream_from:
             return False
         caches = (argument for argument in arguments if hasattr(argument, "get_seq_length"))
         return x.shape[-2] > 1 and all(settings_of(cache) for cache in caches)  # only our cache can stay behind

@@ -33,6 +33,7 @@ FIRST_USE_RESERVE = 32 * MIB  # torch's code and buffers, which come into memory
 
 # For one core: bytes and operations a second in the CPU kernels.
 CORE_BANDWIDTH, MOST_BANDWIDTH = 15e9, 50e9
+DISK_BANDWIDTH = 1.5e9
 CORE_OPERATIONS = {"AVX-512 VNNI": 600e9, "AVX2": 145e9, "portable": 30e9}
 
 _loaded: WeakSet[Any] = WeakSet()
@@ -90,6 +91,13 @@ def _real_card(index: int, sharers: int) -> Device:
     )  # fmt: skip
 
 
+def device_here(name: str, tuned: bool) -> Device:
+    """The rates of one of a plan's devices."""
+    if name.startswith("cuda:"):
+        return replace(_real_card(int(name.removeprefix("cuda:")), 1), tuned=tuned)
+    return replace(_ram(0, False) if name == "cpu" else Device(name, 0, bandwidth=DISK_BANDWIDTH), tuned=tuned)
+
+
 def _other_device(name: str, budget: int, known: list[str]) -> Device:
     try:
         if name.startswith("cuda") or torch.device(name).type in ("cpu", "meta"):
@@ -110,7 +118,9 @@ def _disk(folder: Path | None) -> Device | None:
         raise OptionError(f"offload_folder {folder} cannot be used: {error.strerror}.") from error
     if not existing.is_dir():
         raise OptionError(f"offload_folder is {folder}, but {existing} is a file.")
-    return Device("disk", shutil.disk_usage(existing).free // local_place().processes, str(folder), bandwidth=1.5e9)
+    return Device(
+        "disk", shutil.disk_usage(existing).free // local_place().processes, str(folder), bandwidth=DISK_BANDWIDTH
+    )
 
 
 def _limited(hardware: Hardware, limits: Mapping[str, int] | None) -> Hardware:

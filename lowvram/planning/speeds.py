@@ -1,62 +1,87 @@
 """Estimates of a layout's speed, from the bytes that each token reads and the arithmetic of a prompt."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from lowvram.planning.devices import Device
 from lowvram.planning.footprint import Kind, Unit
-from lowvram.planning.memory import IN_RAM, streamable
+from lowvram.planning.memory import IN_RAM, Needs, streamable
 from lowvram.planning.search import Layout
+from lowvram.planning.sizes import Job
 
 CACHED_TOKENS, PROMPT_TOKENS = 256, 512  # what the two figures are for
 
 GPU_BANDWIDTH_SHARE, GPU_FLOPS_SHARE = 0.75, 0.5  # of the figures on the box
 UNTUNED_SLOWDOWN = 12  # plain torch unpacks every weight for every token
 LINK_BANDWIDTH = 10e9  # PCIe 3.0 x16
-LAYER_SECONDS = 0.8e-3  # of Python, for one layer in one pass
-CPU_SLOWDOWN = {"int8": 1.5, "int6": 1.7, "int5": 1.3, "mxfp4": 1.3, "int4": 1.0}  # of arithmetic
+EAGER_LAYER_SECONDS = 0.8e-3  # of Python, for one layer in one pass
+REPLAYED_LAYER_SECONDS, STEP_SECONDS = 40e-6, 0.7e-3  # of a layer's small kernels; of `generate`'s own loop
+CPU_SLOWDOWN = {"int8": 1.4, "int6": 1.7, "int5": 1.4, "mxfp4": 1.3, "int4": 1.0}  # of arithmetic
 
 
-def _used_share(layout: Layout, unit: Unit, tokens: int) -> float:
+def _used_share(needs: Needs, unit: Unit, tokens: int) -> float:
     """How much of a unit's weights some tokens read."""
     if unit.kind is Kind.EXPERTS:
-        return 1 - (1 - min(1, layout.needs.footprint.chosen_experts / unit.weights[0].shape[0])) ** tokens
+        return 1 - (1 - min(1, needs.footprint.chosen_experts / unit.weights[0].shape[0])) ** tokens
     return 0 if unit.kind is Kind.EMBEDDING else 1
 
 
-def _seconds(layout: Layout, unit: Unit, device: Device, tokens: int) -> float:
+def _seconds(needs: Needs, unit: Unit, device: Device, tokens: int) -> float:
     """The longer of reading the weights and multiplying by them."""
-    storage, on_cpu = layout.needs.storage, device.name == "cpu"
+    storage, on_cpu = needs.storage, device.name == "cpu"
     slowest = device.float32_flops if storage.dtype == "float32" or on_cpu else device.flops
     arithmetic = 0.0
     for weight in unit.weights:
         format = storage.formats.get(weight.name)
         rate = slowest * GPU_FLOPS_SHARE if not on_cpu else device.flops / CPU_SLOWDOWN[format] if format else slowest
-        arithmetic += 2 * weight.count * _used_share(layout, unit, 1) * tokens / rate
-    read = layout.needs.weights(unit, on_cpu) * _used_share(layout, unit, tokens)
+        arithmetic += 2 * weight.count * _used_share(needs, unit, 1) * tokens / rate
+    read = needs.weights(unit, on_cpu) * _used_share(needs, unit, tokens)
     read *= UNTUNED_SLOWDOWN if storage.formats and not device.tuned else 1
     return max(arithmetic, read / (device.bandwidth * (1 if on_cpu else GPU_BANDWIDTH_SHARE)))
+
+
+def _from_disk(needs: Needs, unit: Unit, device: Device, tokens: int) -> float:
+    return needs.weights(unit, True) * _used_share(needs, unit, tokens) / device.bandwidth * (device.name == "disk")
+
+
+def _step(needs: Needs, places: Mapping[Unit, str], devices: Mapping[str, Device], rows: int, cached: int) -> float:
+    """Seconds for one more token in each of some sequences."""
+    replayed = needs.split or (needs.storage.formats and all(device.tuned for device in devices.values()))
+    seconds = STEP_SECONDS
+    for unit, place in (pair for pair in places.items() if pair[0].kind is not Kind.TOWER):
+        device = devices["cpu" if place in IN_RAM else place]
+        seconds += _seconds(needs, unit, device, rows) + _from_disk(needs, unit, devices[place], rows)
+        seconds += needs.cache(unit, Job(cached, rows, rows)) / device.bandwidth
+        seconds += (REPLAYED_LAYER_SECONDS if replayed else EAGER_LAYER_SECONDS) * (unit.kind is Kind.LAYER)
+    return seconds
 
 
 def estimate(layout: Layout, devices: Mapping[str, Device]) -> tuple[float, float]:
     """Tokens a second over the whole batch: in decoding, and in a prompt."""
     needs, job = layout.needs, layout.job
-    short, chunk = job._replace(context=min(job.context, CACHED_TOKENS)), min(job.chunk, PROMPT_TOKENS * job.batch)
-    step = prompt = 1e-4
-    on_cards = 0.0  # which Python's launches overlap
+    prompt, chunk = STEP_SECONDS, min(job.chunk, PROMPT_TOKENS * job.batch)
     for unit, place in layout.places.items():
-        device = devices["cpu" if place in IN_RAM else place]
-        from_disk = needs.weights(unit, True) / devices[place].bandwidth if place == "disk" else 0.0
-        seconds = _seconds(layout, unit, device, job.batch) + needs.cache(unit, short) / device.bandwidth
-        seconds += from_disk * _used_share(layout, unit, job.batch)
-        if place in IN_RAM:
-            step += seconds * (unit.kind is not Kind.TOWER) + LAYER_SECONDS * (unit.kind is Kind.LAYER)
-        else:
-            on_cards += seconds * (unit.kind is not Kind.TOWER)
         rows = job.batch if unit.kind is Kind.HEAD else chunk
         if layout.streams and place in IN_RAM and streamable(unit):
-            prompt += needs.weights(unit) / LINK_BANDWIDTH + _seconds(layout, unit, layout.cards[0], rows)
+            prompt += needs.weights(unit) / LINK_BANDWIDTH + _seconds(needs, unit, layout.cards[0], rows)
         else:
-            prompt += _seconds(layout, unit, device, rows)
-        prompt += from_disk * _used_share(layout, unit, rows) + LAYER_SECONDS * (unit.kind is Kind.LAYER)
-    launches = sum(unit.kind is Kind.LAYER and place not in IN_RAM for unit, place in layout.places.items())
-    return job.batch / (step + max(on_cards, launches * LAYER_SECONDS)), chunk / prompt
+            prompt += _seconds(needs, unit, devices["cpu" if place in IN_RAM else place], rows)
+        prompt += _from_disk(needs, unit, devices[place], rows) + EAGER_LAYER_SECONDS * (unit.kind is Kind.LAYER)
+    return job.batch / _step(needs, layout.places, devices, job.batch, min(job.context, CACHED_TOKENS)), chunk / prompt
+
+
+def _relative(usual: tuple[float, float], drafted: tuple[float, float], tokens: int) -> float:
+    return (drafted[0] + drafted[1] * tokens) / (usual[0] + usual[1] * tokens)
+
+
+def drafts(
+    needs: Needs, places: Mapping[Unit, str], devices: Mapping[str, Device]
+) -> tuple[int, Callable[[int], float]]:
+    """The tokens of a step that checks a draft; and for a length of text, its time in steps of one token."""
+
+    def line(rows: int) -> tuple[float, float]:
+        short, long = (_step(needs, places, devices, rows, cached) for cached in (1, 4097))
+        return short, (long - short) / 4096
+
+    rows = 8 if line(8)[0] < 1.6 * line(4)[0] else 4
+    return rows, partial(_relative, line(1), line(rows))

@@ -1,118 +1,90 @@
-"""Takes over the decoding steps of one `generate` call on the CPU.
-
-Two steps are recorded as they run. If the model did the very same in both, nothing that it did depended on the cache's
-length, and the second is replayed to check the kernels. Each call records afresh, so no change to the model between
-calls is ever missed.
-"""
+"""Takes over the decoding steps of one `generate` call."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules import module as all_modules
 
-from lowvram.cpu_kernels.vectors import has_float16
-from lowvram.generation.cache import cached_tokens, our_layers, recording
-from lowvram.replay.program import Program
-from lowvram.replay.tape import Node, Tape, View
+from lowvram.errors import warn
+from lowvram.generation.cache import cached_tokens, our_layers, settings_of
+from lowvram.replay.drafting import Drafter
+from lowvram.replay.learning import Learned, Step
+from lowvram.replay.library import Library
+from lowvram.replay.nodes import UnsuitedError
 
-LARGEST_DIVERGENCE = 0.01  # rounded activations magnify differences in the last bit
-
-
-class UnsuitedError(Exception):
-    """Why a model's steps cannot be replayed."""
+_PER_TOKEN = ("input_ids", "position_ids", "token_type_ids")  # the ends of the arguments' names
 
 
-class WrongReplayError(UnsuitedError):
-    pass
+def as_step(model: Any, inputs: dict[str, Any], cache: Any) -> Step:
+    mask_name = "decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask"
+    cache_name = next(name for name, value in inputs.items() if value is cache)
+    tokens = {name: value for name, value in inputs.items() if name.endswith(_PER_TOKEN) and value is not None}
+    others = {name: value for name, value in inputs.items() if name not in (*tokens, mask_name, cache_name)}
+    return Step(tokens, inputs.get(mask_name), cache, (mask_name, cache_name), others)
 
 
-def _take_back(cache: Any) -> None:
-    for layer in our_layers(cache):
-        layer.crop(-1)
-
-
-def has_hooks(model: Any, ours: object) -> bool:
-    """A replay would not call them. transformers' own serve only the outputs that are asked for."""
-    hooks = [*all_modules._global_forward_hooks.values(), *all_modules._global_forward_pre_hooks.values()]
-    hooks += [
-        hook
-        for part in model.modules()
-        for held in (part._forward_hooks, part._forward_pre_hooks)
-        for hook in held.values()
-    ]
-    return any(
-        getattr(hook, "__self__", None) is not ours
-        and not str(getattr(hook, "__module__", "")).startswith("transformers.")
-        for hook in hooks
+def is_lasting(step: Step) -> bool:
+    """Whether a program for it would hold nothing that belongs to one call, as an encoder's output does."""
+    return all(
+        isinstance(value, int | float | str | None) or (type(value) is dict and not value)
+        for value in step.others.values()
     )
 
 
-def _padding(mask: Tensor | None) -> Tensor | None:
-    return None if mask is None or mask.all() else mask.bool().contiguous()
-
-
 class Decoder:
-    def __init__(self) -> None:
-        self._first: list[Node] | None = None
-        self._program: Program | None = None
-        self._output: tuple[type, str, dict[str, Any]] = (dict, "", {})  # its class, the cache's key, and other fields
-        self.problem: str | None = None
+    def __init__(self, library: Library, drafter: Drafter | None) -> None:
+        self._library, self.drafter = library, drafter
+        self._usual: Learned | None = None
+        self._drafting: Learned | None = None
+        self._padded = self._failed = False
+        self._ahead: list[tuple[int, Tensor]] = []  # drafted tokens that are in the cache's room, with their logits
+        self._length = 0  # of the cache, after the last step
 
     def step(self, model: Any, inputs: dict[str, Any], cache: Any) -> Any:
-        """What the model's forward pass would return. Once there is a `problem`, it must not be called again."""
-        if self._program is None:
-            return self._record(model, inputs, cache)
-        kind, key, others = self._output
-        logits = self._program.run(inputs, cache.layers, _padding(inputs.get("attention_mask")))
-        return kind(logits=logits, **{key: cache}, **others)
+        """What the model's forward pass would return. After one UnsuitedError, which changes no cache, it is None."""
+        if self._failed or not settings_of(cache) or (inputs.get("inputs_embeds") is not None):
+            return None
+        self._failed, step = True, as_step(model, inputs, cache)
+        if any(tensor.dim() < 2 or tensor.shape[-1] != 1 for tensor in step.tokens.values()) or not step.tokens:
+            raise UnsuitedError("its steps take more than one token")
+        if self._usual is None:
+            if step.mask is not None and (not isinstance(step.mask, Tensor) or step.mask.dim() != 2):
+                raise UnsuitedError("it is given a mask of its own")
+            self._padded = step.mask is not None and not step.mask.all()  # new tokens are never padding
+            self._library = self._library if is_lasting(step) else Library(None)
+        step = step if self._padded else step._replace(mask=None)
+        usual = self._usual = self._usual or self._library.find(model, step)
+        if step.rows > 1 or self._padded or not usual.program.rowwise:
+            self.drafter = None
+        logits = self._drafted(model, step, self.drafter) if self.drafter else None
+        if logits is None:
+            logits = self._library.run(usual, step, [cache])
+        self._failed = False
+        return usual.output(logits=logits, **{usual.cache_key: cache})
 
-    def _record(self, model: Any, inputs: dict[str, Any], cache: Any) -> Any:
-        with torch.inference_mode(False), torch.no_grad():  # in which operations arrive in their basic forms
-            given = {
-                name: value.clone()
-                for name, value in inputs.items()
-                if isinstance(value, Tensor) and name != "attention_mask"
-            }
-            if inputs.get("attention_mask") is None:  # else some models look for padding among the tokens
-                length = cached_tokens(cache)
-                inputs = inputs | {"attention_mask": torch.ones(len(given["input_ids"]), length + 1, dtype=torch.long)}
-            tape = Tape(given, cache.layers)
-            token = recording.set(tape)
-            try:
-                with tape:
-                    output = model.forward(**inputs | given)
-            finally:
-                recording.reset(token)
-            try:
-                self._learn(tape, output, inputs, cache)
-            except UnsuitedError as error:
-                self.problem = str(error)
-                if isinstance(error, WrongReplayError):  # which has written to the cache
-                    _take_back(cache)
-                    output = model.forward(**inputs)
-        return output
-
-    def _learn(self, tape: Tape, output: Any, inputs: dict[str, Any], cache: Any) -> None:
-        logits, layers = tape.name(output.logits), our_layers(cache)
-        others = {key: value for key, value in output.items() if key != "logits" and value is not cache}
-        if tape.problem or type(logits) is not View or any(type(tape.name(value)) is View for value in others.values()):
-            raise UnsuitedError(tape.problem or "it returns more than logits")
-        if not has_float16() and any(store.floats.dtype == torch.float16 for one in layers for store in one.stores):
-            raise UnsuitedError("this CPU cannot write float16")
-        nodes = tape.needed_for(logits)
-        if self._first is None:
-            self._first = nodes
-            return
-        if nodes != self._first:
-            raise UnsuitedError("its steps differ from one another")
-        program, self._first = Program(nodes, tape.sizes, tape.inputs, logits, cache.layers), None
-        _take_back(cache)
-        replayed = program.run(inputs, cache.layers, _padding(inputs.get("attention_mask")))
-        ours, theirs = replayed.log_softmax(-1), output.logits.log_softmax(-1)
-        if not torch.where(theirs.isfinite(), theirs.exp() * (theirs - ours), 0).sum(-1).mean() < LARGEST_DIVERGENCE:
-            raise WrongReplayError("a replay gave other logits")
-        self._program, self._output = (
-            program,
-            (type(output), next(key for key in output if output[key] is cache), others),
-        )
+    def _drafted(self, model: Any, step: Step, drafter: Drafter) -> Tensor | None:
+        """`generate` still chooses every token, one at a time. If it chooses a drafted one, its logits are at hand."""
+        token, layers, length = int(step.tokens["input_ids"]), our_layers(step.cache), cached_tokens(step.cache)
+        drafter.hear(token)
+        expected, self._length = self._length == length, length + 1
+        if self._ahead and self._ahead[0][0] == token and expected:
+            for layer in (layer for layer in layers if layer.stores):
+                layer.begin_token()
+                layer.end_token()
+            return self._ahead.pop(0)[1]
+        self._ahead, draft = [], drafter.draft()
+        if not draft or any(layer.stores and layer.spare <= len(draft) for layer in layers):
+            return None
+        ids = step.tokens["input_ids"].new_tensor([token, *draft])[:, None]
+        ahead = torch.arange(len(ids), device=ids.device)[:, None]
+        tokens = {name: given + ahead * ("position" in name) for name, given in step.tokens.items()}
+        step = step._replace(tokens=tokens | {"input_ids": ids})
+        try:
+            self._drafting = self._drafting or self._library.find(model, step)
+        except UnsuitedError as error:
+            self.drafter = None
+            warn(f"No tokens are drafted from the prompt, since {error}.")
+            return None
+        first, *later = self._library.run(self._drafting, step, [step.cache], drafted=True).split(1)
+        self._ahead = list(zip(draft, later, strict=True))
+        return first

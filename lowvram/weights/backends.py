@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -21,7 +21,12 @@ CHOICES = ("triton", "cpu", "torch")
 
 @dataclass(frozen=True)
 class Backend:
-    """The matmuls have the meaning of their namesakes in `reference.py`. Without `attend`, torch's tiles serve."""
+    """The matmuls have the meaning of their namesakes in `reference.py`. Without `attend`, torch's tiles serve.
+
+    `attend` takes queries [batch, heads, queries, width], a store of keys that shows the cache's kind, the values'
+    width, a table of `generation/extents.py`, a scale, a cap and sinks. It gives [batch, queries, heads, width]. Widths
+    are the stores', with their padding.
+    """
 
     name: str
     linear: Callable[[Tensor, Packed, Tensor | None], Tensor]
@@ -29,6 +34,7 @@ class Backend:
     attend: Callable[..., Tensor] | None = None
     search: fitting.Search = fitting.search
     prepare: Callable[[set[str]], None] = lambda needs: None  # builds ahead what some formats, or "attention", need
+    fused: Any = None  # triton_kernels/stepping.py
 
 
 TORCH = Backend("torch", reference.linear, reference.experts)
@@ -79,11 +85,12 @@ def _cpu_backend() -> Backend:
 
 def triton_backend(device: torch.device) -> Backend:
     if TYPE_CHECKING:  # the folder's name in a checkout
-        from triton_kernels import attending, launch, matmul
+        from triton_kernels import attending, launch, matmul, stepping
     else:
         try:
-            attending, launch, matmul = (
-                importlib.import_module(f"lowvram.triton_kernels.{name}") for name in ("attending", "launch", "matmul")
+            attending, launch, matmul, stepping = (
+                importlib.import_module(f"lowvram.triton_kernels.{name}")
+                for name in ("attending", "launch", "matmul", "stepping")
             )
         except ImportError as error:
             raise OptionError(f"Triton cannot be imported: {first_line(error)}") from error
@@ -102,4 +109,4 @@ def triton_backend(device: torch.device) -> Backend:
         )
         return grid._replace(s=s, m=m)
 
-    return Backend("triton", matmul.linear, experts, attending.attend, search)
+    return Backend("triton", matmul.linear, experts, attending.attend, search, fused=stepping)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from lowvram.errors import first_line
+from lowvram.generation.attention import on_kernel
 from lowvram.generation.store import Store
 from lowvram.weights import fitting, reference
 from lowvram.weights.backends import Backend, triton_backend
@@ -67,7 +68,7 @@ def _check_attention(kernels: Backend, device: torch.device, dtype: torch.dtype)
     store.append(states.to(device))
     expected = F.scaled_dot_product_attention(query.float(), states.float(), states.float(), scale=0.1, enable_gqa=True)
     if kernels.attend:
-        result = kernels.attend(query.to(device), store, store, 0, None, 0.1, 0.0, None)
+        result = on_kernel(kernels.attend, query.to(device), store, store, 0, None, 0.1, 0.0, None)
         _expect(result, expected.transpose(1, 2), "the attention kernel")
 
 

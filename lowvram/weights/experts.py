@@ -7,17 +7,22 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from lowvram.generation.cache import recording
 from lowvram.weights import matmul, reference
 from lowvram.weights.tensor import PackedTensor
 
 NAME = "lowvram"
 
 
+def _by_floats(x: Tensor, stack: Tensor, ids: Tensor) -> Tensor:
+    return reference.by_expert(x, ids, stack.shape[2], lambda rows, index: rows @ stack[index])
+
+
 def _multiply(x: Tensor, weight: Tensor, ids: Tensor, transposed: bool) -> Tensor:
     if isinstance(weight, PackedTensor):
         return matmul.experts(x, weight.packed, ids)
     stack = weight if transposed else weight.mT  # transformers' own ways copy the chosen experts
-    return reference.by_expert(x, ids, stack.shape[2], lambda rows, index: rows @ stack[index])
+    return tape.calling(_by_floats, x, stack, ids) if (tape := recording.get()) else _by_floats(x, stack, ids)
 
 
 def forward(

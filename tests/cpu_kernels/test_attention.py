@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 
 from lowvram.cpu_kernels.attention import attend
+from lowvram.generation.attention import on_kernel
 from tests.support.attention_cases import cases, check, filled
 
 
@@ -19,7 +20,7 @@ def test_the_number_of_threads_changes_no_bit():
     before, results = torch.get_num_threads(), []
     for threads in (1, 3):
         torch.set_num_threads(threads)
-        results.append(attend(query, store, store, 0, None, 0.1, 0.0, None))
+        results.append(on_kernel(attend, query, store, store, 0, None, 0.1, 0.0, None))
     torch.set_num_threads(before)
     assert torch.equal(*results)
 
@@ -29,4 +30,4 @@ def test_a_value_that_overflowed_the_cache_shows_in_the_result(where):
     states = {name: torch.ones(1, 1, 5, 16) for name in ("keys", "values")}
     states[where][0, 0, 2, 3] = 1e6
     keys, values = (filled(part, torch.float16, int8=False) for part in states.values())
-    assert not attend(torch.ones(1, 1, 1, 16), keys, values, 0, None, 1.0, 0.0, None).isfinite().all()
+    assert not on_kernel(attend, torch.ones(1, 1, 1, 16), keys, values, 0, None, 1.0, 0.0, None).isfinite().all()

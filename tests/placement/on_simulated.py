@@ -8,11 +8,14 @@ import torch
 
 import lowvram
 from lowvram import LowVramError, LowVramWarning, transfers
+from lowvram.generation import decoding
 from lowvram.planning.hardware import describe
 from lowvram.planning.options import parse_options
 from lowvram.planning.packing import first_true
+from lowvram.replay import tape
 from lowvram.survey import survey
-from tests.support import simulated, tiny
+from lowvram.weights import backends
+from tests.support import replays, simulated, tiny
 from tests.support.checks import error
 
 CONTEXT = 160
@@ -94,6 +97,21 @@ def test_decoding_moves_activations_only_and_a_long_prompt_moves_weights(saved, 
     assert ledger.moved["cpu", "sim:0"] > 100_000
     assert ledger.peak["sim:0"] <= size
     assert error(result, generated_logits(lowvram.load(folder, **OPTIONS, max_memory={"cpu": "1GiB"}), ids)) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "cards", "kept"), [("llama", 2, 4), ("mixtral", 1, 6), ("gemma4", 2, 4)])
+def test_steps_are_replayed_across_cards_and_ram(saved, ledger, monkeypatch, name, cards, kept):
+    monkeypatch.setattr(tape, "storage_of", lambda tensor: getattr(tensor, "held", tensor).untyped_storage())
+    monkeypatch.setattr(decoding, "is_watched", lambda: False)  # the simulation is such a watcher
+    monkeypatch.setattr(backends, "forced_backend", lambda: None)  # what is in RAM runs on the CPU kernels
+    folder = saved(name, layers=6)
+    size = least_size(folder, cards, lambda plan: layers_on_cards(plan) >= kept)
+    model = lowvram.load(folder, **OPTIONS, max_memory=limits(cards, size))
+    assert model.lowvram_plan.devices[-1].device == "cpu"
+    with warnings.catch_warnings(action="ignore"):
+        backends.backend(model.device), backends.backend(torch.device("sim", cards - 1))
+    assert replays.errors(model, replays.prompt(1, 9, model.device), 10)[-2] < 1e-3
+    assert ledger.peak["sim:0"] <= size
 
 
 def test_experts_leave_the_card_before_any_attention_does(saved):

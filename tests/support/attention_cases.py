@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from hypothesis import strategies as st
 
+from lowvram.generation.attention import on_kernel
 from lowvram.generation.store import Store
 
 KINDS = [(torch.float32,) * 2, (torch.float32, torch.float16), (torch.float16,) * 2, (torch.bfloat16,) * 2]
@@ -65,7 +66,7 @@ def check(case, attend, device="cpu"):
     stores = [filled(part.to(device, dtype), case.dtypes[1], case.int8) for part in states]
     seen = (torch.rand(case.batch, 1, case.queries, case.tokens - first) < 0.6).to(device) if case.masked else None
     sinks = torch.randn(heads).to(device, dtype) if case.sinks else None
-    result = attend(query, *stores, first, seen, 0.15, case.cap, sinks)
+    result = on_kernel(attend, query, *stores, first, seen, 0.15, case.cap, sinks)
     held = (store.read(slice(None), slice(first, case.tokens), query.device, torch.float32) for store in stores)
     expected = by_definition(query, *held, seen, 0.15, case.cap, sinks).nan_to_num(0.0)
     assert result.dtype == dtype

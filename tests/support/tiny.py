@@ -1,4 +1,4 @@
-"""Tiny random models of real architectures. No width is a multiple of 64."""
+"""Tiny random models of real architectures. No width is a multiple of 64, unless that is asked for."""
 
 import torch
 import transformers as t
@@ -108,15 +108,24 @@ def _deepened(config, layers):
     return type(config)(**fields)
 
 
-def build(name, layers=None):
+def _aligned(config):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128, "head_dim": 32, "n_embd": 128}
+    fields = config.to_dict()
+    return type(config)(**fields | {key: size for key, size in sizes.items() if key in fields})
+
+
+def build(name, layers=None, aligned=False):
     """Biases are drawn too: transformers starts them at zero, which would hide a kernel that dropped them."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(1)
         auto, config = ARCHITECTURES[name]()
+        config = _aligned(config) if aligned else config
         model = auto.from_config(_deepened(config, layers) if layers else config).eval()
         for key, parameter in model.named_parameters():
             if key.endswith("bias"):
                 parameter.normal_(std=0.05)
+            if aligned and "norm" in key:
+                parameter.add_(0.3 * torch.randn_like(parameter))
             if name == "gemma4" and key.endswith("q_norm.weight"):  # its scores are unscaled, and else chaotic
                 parameter.mul_(0.2)
         return model

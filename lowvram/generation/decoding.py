@@ -1,0 +1,102 @@
+"""Whether a model's decoding steps are replayed, and saying so where they are not."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from lowvram.errors import warn
+from lowvram.generation.cache import Settings
+from lowvram.generation.guards import Room
+from lowvram.planning import speeds
+from lowvram.planning.hardware import device_here
+from lowvram.planning.options import one_of
+from lowvram.replay.decoder import Decoder
+from lowvram.replay.drafting import Drafter
+from lowvram.replay.library import Library, has_hooks, stamp
+from lowvram.weights.backends import backend
+
+MODES = ("drafted", "replayed", "eager")
+REPLAY_FROM_STEPS = 24  # recording costs about as much as this many replayed steps save
+
+
+def chosen_mode() -> str:
+    return one_of("LOWVRAM_DECODING", os.environ.get("LOWVRAM_DECODING") or MODES[0], MODES)
+
+
+def is_watched() -> bool:
+    """Whether something changes or records torch's operations in this thread."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_any_autocast_enabled())
+
+
+class Decoding:
+    def __init__(self, room: Room) -> None:
+        self._room, self._plan = room, room.plan
+        self.unsuited: str | None = None  # why the model last had to decode through Python
+        self.forget()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_library": None, "_for_crowd": None}
+
+    def forget(self) -> None:
+        self._library: Library | None = None
+        self._for_crowd: Library | None = None
+
+    def for_crowd(self, model: Any, settings: list[Settings]) -> Library | None:
+        """The model is looked over whenever a sequence joins."""
+        if not all(one.in_crowd for one in settings):
+            self._for_crowd = self.library(model)
+            for one in settings:
+                one.in_crowd = True
+        return self._for_crowd
+
+    def library(self, model: Any) -> Library | None:
+        """The programs for the model as it now is. None if its own code must run."""
+        on_cpu = model.device.type == "cpu"  # where only the kernels' matmuls are quick enough for Python to show
+        if chosen_mode() == "eager" or (on_cpu and (not self._plan.formats or backend(model.device).name == "torch")):
+            return None
+        obstacles = {
+            "it has hooks": has_hooks(model, model.lowvram_runtime),
+            "it is in training mode": model.training,
+            "it runs under autocast or a tracer": is_watched(),
+            "it has code of its own": model.is_remote_code(),
+            "its attention works in chunks": getattr(
+                model.config.get_text_config(decoder=True), "attention_chunk_size", None
+            ),
+        }
+        if reason := next((reason for reason, found in obstacles.items() if found), None):
+            self.fall_back(model, reason)
+            return None
+        if (stamped := stamp(model)) is None:
+            self.forget()
+            return Library(None)
+        if self._library is None or self._library.stamp != stamped:
+            self._library = Library(stamped)
+        return self._library
+
+    def decoder(self, model: Any, config: Any, prompt: torch.Tensor, longest: int) -> Decoder | None:
+        """For a call with this generation config, whose text may grow to `longest` tokens."""
+        if (config.max_new_tokens or longest - prompt.shape[-1]) < REPLAY_FROM_STEPS:
+            return None
+        if config.output_attentions or config.output_hidden_states:
+            self.fall_back(model, "its attentions or hidden states are asked for")
+            return None
+        if (library := self.library(model)) is None:
+            return None
+        if chosen_mode() != "drafted" or len(prompt) > 1 or model.config.is_encoder_decoder:
+            return Decoder(library, None)
+        return Decoder(library, Drafter(prompt[0].tolist(), *self._drafts, longest))
+
+    @cached_property
+    def _drafts(self) -> tuple[int, Callable[[int], float]]:
+        devices = {use.device: device_here(use.device, use.tuned) for use in self._plan.devices}
+        return speeds.drafts(self._room.needs, self._room.places, devices)
+
+    def fall_back(self, model: Any, reason: str) -> None:
+        self.unsuited, sentence = reason, f"The model decodes through Python, which is slower, since {reason}."
+        if (plan := getattr(model, "lowvram_plan", None)) and sentence not in plan.advice:
+            model.lowvram_plan = replace(plan, advice=(*plan.advice, sentence))
+            warn(sentence)

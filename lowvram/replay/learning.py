@@ -1,0 +1,132 @@
+"""From a model to a checked program for one shape of step.
+
+Two steps are recorded on a small copy of the cache, so the caller's own is never touched. What differs between them is
+taken to follow the cache's length. Then both are replayed, and must give the same logits.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lowvram.generation.cache import decoder_cache, our_layers, recording
+from lowvram.generation.prefill import changing_rotaries
+from lowvram.replay import nodes as n
+from lowvram.replay.program import Arenas, Program
+from lowvram.replay.states import REHEARSED_TOKENS, rehearsal, state_facts, state_tensors
+from lowvram.replay.tape import Tape, plain_attention
+
+# Rounded activations magnify differences in the last bit, and now and then a router sends a token elsewhere for them.
+USUAL_DIVERGENCE, LARGEST_DIVERGENCE = 0.01, 0.1
+
+
+class Step(NamedTuple):
+    """The arguments of the model's forward pass."""
+
+    tokens: dict[str, Tensor]  # the ids, and all else that has one entry for each row, as [..., rows, 1]
+    mask: Tensor | None  # None without padding
+    cache: Any
+    names: tuple[str, str]  # of the mask and the cache
+    others: dict[str, Any]
+
+    @property
+    def rows(self) -> int:
+        return max(tensor.shape[-2] for tensor in self.tokens.values())
+
+    def moved(self, ahead: int) -> "Step":
+        return self._replace(tokens={k: v + ahead if "position" in k else v.clone() for k, v in self.tokens.items()})
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self.tokens | dict(zip(self.names, (self.mask, self.cache), strict=True)) | self.others
+
+
+class Learned(NamedTuple):
+    program: Program
+    output: Any  # makes the model's kind of output, from logits
+    cache_key: str  # in that
+
+
+@contextmanager
+def _taping(model: Any, tape: Tape) -> Iterator[None]:
+    """Rotaries that choose their frequencies by the position are called at every step."""
+    rotaries = [module for module in changing_rotaries(model) if "forward" not in vars(module)]
+
+    def called(forward: Any, *args: Any, **kwargs: Any) -> Any:
+        return tape.calling(forward, *args, **kwargs) if recording.get() is tape else forward(*args, **kwargs)
+
+    for module in rotaries:
+        module.forward = partial(called, module.forward)
+    token = recording.set(tape)
+    try:
+        with tape:
+            yield
+    finally:
+        recording.reset(token)
+        for module in rotaries:
+            del module.forward
+
+
+def _record(model: Any, step: Step) -> tuple[n.Recording, Any]:
+    assert step.mask is not None
+    layers = decoder_cache(step.cache).layers
+    facts, states = state_facts(layers), state_tensors(layers)
+    tape = Tape([*step.tokens.values(), *states], step.mask, layers)
+    inputs, mask, before = n.substituted((step.tokens, step.mask, states), tape.name)
+    with _taping(model, tape):
+        output = model.forward(**step.arguments)
+    if state_facts(layers) != facts:
+        raise n.UnsuitedError("its recurrent state changes in shape")
+    others = [value for key, value in output.items() if key != "logits" and value is not step.cache]
+    if n.buffers(n.substituted(others, tape.name)) or type(logits := tape.name(output.logits)) is not n.View:
+        raise n.UnsuitedError("it returns more than logits")
+    after = n.substituted(state_tensors(layers), tape.name)
+    found = n.Recording(tape.nodes, tape.sizes, inputs, mask, list(zip(before, after, strict=True)), logits)
+    return replace(found, nodes=n.needed_for(found.nodes, found.outputs)), output
+
+
+def _generalized(first: n.Recording, second: n.Recording, windowed: bool) -> n.Recording:
+    nodes, sizes, mask = (
+        n.generalized(getattr(first, name), getattr(second, name), REHEARSED_TOKENS)
+        for name in ("nodes", "sizes", "mask")
+    )
+    for node in nodes if windowed else ():  # the mask of padding is all that goes on growing past a window
+        masks = node.operation is plain_attention or n.buffers(node.args) == [mask.buffer]
+        if not masks and any(map(n.grows, n.leaves(node[1:]))):
+            raise n.UnsuitedError("it computes on a sliding cache outside attention")
+    return replace(first, nodes=nodes, sizes=sizes, mask=mask)
+
+
+def _divergence(ours: Tensor, theirs: Tensor) -> float:
+    p, q = theirs.float().log_softmax(-1), ours.float().log_softmax(-1)
+    return float(torch.where(p.isfinite(), p.exp() * (p - q), 0).sum(-1).mean())
+
+
+def learn(model: Any, step: Step, arenas: Arenas) -> Learned:
+    """Raises UnsuitedError."""
+    with torch.inference_mode(False), torch.no_grad():  # in which operations arrive in their basic forms
+
+        def rehearsed() -> Iterator[Step]:
+            cache, like = rehearsal(step.cache, step.rows), next(iter(step.tokens.values()))
+            for ahead in range(2):
+                mask = torch.ones(step.rows, REHEARSED_TOKENS + 1 + ahead, dtype=torch.long, device=like.device)
+                mask[-1, 1] = step.mask is None
+                yield step.moved(ahead - 1)._replace(mask=mask, cache=cache)
+
+        steps = list(rehearsed())
+        (first, output), (second, later) = (_record(model, one) for one in steps)
+        windowed = any(layer.window for layer in our_layers(step.cache))
+        program = Program(_generalized(first, second, windowed), decoder_cache(steps[0].cache).layers, arenas)
+        divergences = [
+            _divergence(program.run(one.tokens, [one.cache], None if step.mask is None else one.mask), expected.logits)
+            for one, expected in zip(rehearsed(), (output, later), strict=True)
+        ]
+    if not (min(divergences) < USUAL_DIVERGENCE and sum(divergences) < LARGEST_DIVERGENCE):
+        raise n.UnsuitedError("a replay gave other logits")
+    key = next(key for key in output if output[key] is steps[0].cache)
+    kind: Any = type(output)
+    return Learned(program, partial(kind, **{k: v for k, v in output.items() if k not in ("logits", key)}), key)
