@@ -5,7 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowvram.imported.decoding import Tensors, affine, group_index, group_of, integers, misshapen, stems, take, unpack
+from lowvram.imported.decoding import (
+    Tensors,
+    affine,
+    floats,
+    group_index,
+    group_of,
+    integers,
+    misshapen,
+    stems,
+    take,
+    unpack,
+)
 from lowvram.loading.deferred import Box, Deferred
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs among the nibbles of their word
@@ -36,9 +47,15 @@ def _parts(tensors: Tensors, stem: str) -> tuple[Deferred, Deferred, Deferred]:
     return parts
 
 
+def is_shuffled(settings: dict[str, Any]) -> bool:
+    """Whether the inputs that share a scale are scattered over a row, as act-order leaves them."""
+    return bool(settings.get("desc_act") and settings.get("group_size") != -1 and not settings.get("static_groups"))
+
+
 def _gptq(tensors: Tensors, stem: str, settings: dict[str, Any]) -> Deferred:
     weight, zeros, scales = _parts(tensors, stem)
-    (groups, n), order = scales.shape, tensors.pop(f"{stem}.g_idx", None)
+    groups, n = scales.shape
+    order = take(tensors, f"{stem}.g_idx") if is_shuffled(settings) else tensors.pop(f"{stem}.g_idx", None)
     widths = (bits for bits in (settings.get("bits", 4), 4, 8, 3, 2) if zeros.shape == (groups, -(-n * bits // 32)))
     if (bits := next(widths, None)) is None:  # a checkpoint may give some layers a width of their own
         raise misshapen(zeros)
@@ -58,7 +75,8 @@ def _gptq(tensors: Tensors, stem: str, settings: dict[str, Any]) -> Deferred:
     return affine(
         (n, k), weight.origin, integers(bits, group if groups > 1 else None, symmetric), group,
         None if order is None else group_index(order, groups, group),
-        lambda rows: unpack(_columns(weight, rows[0]).T, bits, k), lambda rows: _columns(scales, rows[0]).T, zero_points,
+        lambda rows: unpack(_columns(weight, rows[0]).T, bits, k), lambda rows: _columns(scales, rows[0]).T,
+        zero_points,
     )  # fmt: skip
 
 
@@ -79,5 +97,18 @@ def read_gptq(tensors: Tensors, settings: dict[str, Any]) -> Tensors:
     return {f"{stem}.weight": _gptq(tensors, stem, settings) for stem in stems(tensors, ".qweight")}
 
 
+def _divided(weight: Deferred, divisors: Deferred) -> Deferred:
+    prior = integers(4, None).off_grid()
+    return floats(tuple(weight.shape), weight.origin, prior, lambda rows: weight.read(rows) / divisors.read().float())
+
+
 def read_awq(tensors: Tensors, settings: dict[str, Any]) -> Tensors:
-    return {f"{stem}.weight": _awq(tensors, stem, settings) for stem in stems(tensors, ".qweight")}
+    """Where an MLP has no gate, as in Falcon, AWQ scales its activation function. The next matrix takes that over."""
+    found = {f"{stem}.weight": _awq(tensors, stem, settings) for stem in stems(tensors, ".qweight")}
+    for stem in stems(tensors, ".scales") if found else ():
+        divisors, mlp = take(tensors, f"{stem}.scales"), stem.rpartition(".")[0]
+        fed = [name for name, w in found.items() if name.startswith(f"{mlp}.") and w.shape[1:] == divisors.shape]
+        if len(fed) != 1:
+            raise misshapen(divisors)
+        found[fed[0]] = _divided(found[fed[0]], divisors)
+    return found

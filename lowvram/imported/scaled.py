@@ -65,6 +65,8 @@ def scaled(weight: Deferred, scale: Deferred, block: Sequence[Any] = (None, None
     k, (scales, group) = weight.shape[-1], _grid(scale, weight.shape, block)
     symmetric = zeros is None or not zeros.read().float().any()
     prior = FP8 if weight.is_floating_point() else integers(bits, group if group < k else None, symmetric)
+    if order is not None and order.shape != (k,):
+        raise misshapen(order)
     index = None if order is None else group_index(order, -(-k // group), group)
     offsets = 0.0 if symmetric or zeros is None else _grid(zeros, weight.shape, block)[0]
     return affine(tuple(weight.shape), weight.origin, prior, group, index, weight.read, scales, offsets)
@@ -112,12 +114,18 @@ def _unpacked(packed: Deferred, shape: tuple[int, ...], bits: int) -> Deferred:
     return Deferred(shape, torch.int8, read, packed.origin)
 
 
+def is_shuffled(kind: dict[str, Any]) -> bool:
+    return kind.get("actorder") in ("group", "dynamic", True)
+
+
 def _compressed(tensors: Tensors, name: str, kinds: list[dict[str, Any]]) -> Deferred:
     """`kinds`: the settings of each group of layers. The shapes tell which is this weight's."""
-    scale, zeros, order = (
-        take(tensors, f"{name}_scale"),
-        *(tensors.pop(f"{name}_{p}", None) for p in ("zero_point", "g_idx")),
-    )
+
+    def part(ending: str, needed: bool) -> Deferred | None:
+        return take(tensors, f"{name}_{ending}") if needed else tensors.pop(f"{name}_{ending}", None)
+
+    scale, order = take(tensors, f"{name}_scale"), part("g_idx", all(map(is_shuffled, kinds)))
+    zeros = part("zero_point", not any(kind.get("symmetric", True) for kind in kinds))
     widths = sorted({kind["num_bits"] for kind in kinds})
     if f"{name}_packed" not in tensors:
         weight, bits = take(tensors, name), widths[-1]

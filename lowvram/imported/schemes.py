@@ -28,9 +28,7 @@ class _UnknownError(Exception):
 @dataclass(frozen=True)
 class Scheme:
     name: str
-    read: Callable[
-        [Tensors, dict[str, Any]], Tensors
-    ]  # removes the parts of each packed weight, and gives it as floats
+    read: Callable[[Tensors, dict[str, Any]], Tensors]  # takes out each packed weight's parts, and gives it as floats
     settings: dict[str, Any]
     usual: Prior  # of a layer, as far as the config tells
     roles: tuple[Role, ...] = (Role.MATRIX, Role.EXPERTS)  # that the tool quantizes
@@ -108,8 +106,9 @@ def _gptq(settings: dict[str, Any]) -> Scheme:
     for field in (field for field in ("rotation", "adapter") if settings.get(field)):
         raise _UnknownError(f"GPTQ and its {field} setting")
     prior = integers(bits, _group(settings), settings.get("sym", True))
-    shuffled = settings.get("desc_act") and _group(settings) and not settings.get("static_groups")
-    return Scheme(f"GPTQ int{bits}", gptq.read_gptq, settings, prior.off_grid() if shuffled else prior)
+    return Scheme(
+        f"GPTQ int{bits}", gptq.read_gptq, settings, prior.off_grid() if gptq.is_shuffled(settings) else prior
+    )
 
 
 def _awq(settings: dict[str, Any]) -> Scheme:
@@ -137,7 +136,7 @@ def _compressed_tensors(settings: dict[str, Any]) -> Scheme:
             f"int{first['num_bits']}",
             integers(first["num_bits"], _group(first, None), first.get("symmetric", True)),
         )
-        prior = prior.off_grid() if first.get("actorder") in ("group", "dynamic", True) else prior
+        prior = prior.off_grid() if scaled.is_shuffled(first) else prior
     else:
         kind, prior = ("FP8", scaled.FP8) if first["num_bits"] == 8 else ("MXFP4", scaled.MXFP4)
     rounds = any(group.get("input_activations") for group in groups)

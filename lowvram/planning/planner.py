@@ -6,6 +6,7 @@ from typing import Any
 
 from lowvram.errors import OptionError
 from lowvram.planning import speeds
+from lowvram.planning.copies import copies_advice
 from lowvram.planning.devices import Hardware, size_text
 from lowvram.planning.footprint import Footprint, Kind
 from lowvram.planning.options import Options
@@ -59,7 +60,13 @@ def make_plan(name: str, footprint: Footprint, hardware: Hardware, recipe: Recip
         decode_tokens_per_second=float(f"{decode:.3g}"),
         prefill_tokens_per_second=float(f"{prefill:.3g}"),
         devices=tuple(uses),
-        advice=(*advice, *warnings, *_explanations(search, layout), *hardware.notes),
+        advice=(
+            *advice,
+            *warnings,
+            *_explanations(search, layout),
+            *(copies_advice(search, layout) if found else ()),
+            *hardware.notes,
+        ),
         warnings=tuple(warnings),
         places={weight.name: place for unit, place in layout.places.items() for weight in unit.weights},
     )

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from lowvram.saved.manifest import Checksum, Entry, Manifest
 from lowvram.weights.packed import BLOCK, padded
 
 PIECE = 2**20  # bytes that are read and then checked, while they are in the CPU's cache
+# Without MAP_NORESERVE, which Python names only from 3.13, Linux refuses to map a file that is larger than RAM.
+_PRIVATE = {"flags": mmap.MAP_PRIVATE | 0x4000} if sys.platform == "linux" else {"access": mmap.ACCESS_COPY}
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Shards:
         """Private, so that a write to a weight never reaches the file."""
         if file not in self._pages:
             facts = os.fstat(file.fileno())
-            self._pages[file] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            self._pages[file] = mmap.mmap(file.fileno(), 0, **_PRIVATE)
             self.mapped.append(
                 MappedFile(os.path.realpath(file.name), facts.st_ino, (facts.st_size, facts.st_mtime_ns))
             )

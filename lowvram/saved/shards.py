@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from lowvram.loading.checkpoint import DTYPES
-from lowvram.loading.deferred import BOX_ELEMENTS
 from lowvram.loading.reader import bytes_of
-from lowvram.saved.manifest import PLAIN, Checksum, Entry
+from lowvram.saved.manifest import CHECKED_BLOCK, PLAIN, Checksum, Entry
 from lowvram.weights.tensor import PackedTensor
 
 ALIGNMENT = 64  # bytes; of the packed parts, which kernels read where they are mapped
@@ -20,7 +19,7 @@ _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
-    return iter(tensor.detach().reshape(-1).split(BOX_ELEMENTS))
+    return iter(tensor.detach().reshape(-1).split(256 * CHECKED_BLOCK))
 
 
 def describe(names: list[str], tensor: Tensor) -> Entry:

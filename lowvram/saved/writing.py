@@ -95,6 +95,8 @@ def write(
     progress: bool | None = None,
 ) -> Manifest:
     """`most`: the bytes of a shard."""
+    for file in getattr(model, "lowvram_mapped", ()):
+        file.check()
     own, tied = model.state_dict(keep_vars=True), dict[int, list[str]]()
     for name, tensor in own.items():
         tied.setdefault(id(tensor), []).append(name)

@@ -1,15 +1,14 @@
-"""PEFT has no hook for other libraries' weights, so a packed weight asks whether it is PEFT that calls."""
+"""PEFT and safetensors have no hook for other libraries' weights, so a packed weight asks who calls."""
 
 import inspect
 
 
-def called_by_peft(*words: str) -> bool:
-    """Whether a function of PEFT's, whose qualified name has one of the words, is under way."""
+def called_by(package: str, *words: str) -> bool:
+    """Whether a function of the package, whose qualified name has one of the words, is under way."""
     frame = inspect.currentframe()
     while frame:
-        if str(frame.f_globals.get("__name__")).startswith("peft.") and any(
-            w in frame.f_code.co_qualname for w in words
-        ):
+        inside = str(frame.f_globals.get("__name__")).startswith(f"{package}.")
+        if inside and any(word in frame.f_code.co_qualname for word in words):
             return True
         frame = frame.f_back
     return False

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lowvram.errors import PackedWeightError, warn
 from lowvram.weights import matmul, reference
-from lowvram.weights.callers import called_by_peft
+from lowvram.weights.callers import called_by
 from lowvram.weights.packed import Packed, fill
 from lowvram.weights.tensor import PackedTensor, refusal
 
@@ -115,7 +115,7 @@ def _to(w: PackedTensor, dtype: torch.dtype | None = None, device: torch.device 
 @_handles(aten.copy_.default)
 def _copy(w: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     """Replaces a whole weight, as `load_state_dict` does."""
-    if not isinstance(w, PackedTensor) or w.excerpt or called_by_peft("merge"):
+    if not isinstance(w, PackedTensor) or w.excerpt or called_by("peft", "merge"):
         return NotImplemented
     if isinstance(source, PackedTensor):
         if (source.packed.format, source.shape, source.transposed) == (w.packed.format, w.shape, w.transposed):

@@ -44,8 +44,10 @@ def allocate_on_disk(shape: Sequence[int], dtype: torch.dtype, folder: Path) -> 
     if size < OWN_MAPPING_FROM:
         return torch.empty(tuple(shape), dtype=dtype)
     with tempfile.TemporaryFile(dir=folder) as file:
-        if sys.platform == "linux":  # else a full disk would show only later, as a signal that kills the process
-            os.posix_fallocate(file.fileno(), 0, size)
+        if sys.platform == "linux":
+            os.posix_fallocate(file.fileno(), 0, size)  # else a full disk would show later, as a signal that kills
+            # Python's mmap would keep the file open, and a large model has more tensors than a process may have files.
+            return torch.from_file(f"/proc/self/fd/{file.fileno()}", True, math.prod(shape), dtype=dtype).view(*shape)
         file.truncate(size)
         return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=dtype).view(tuple(shape))
 

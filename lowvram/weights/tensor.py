@@ -1,7 +1,6 @@
 """The weight that a module holds: a float tensor to look at, and packed integers inside. Modules are not swapped."""
 
 import copy
-import sys
 from typing import Any
 
 import torch
@@ -10,12 +9,12 @@ from torch import Tensor
 
 from lowvram.errors import PackedWeightError
 from lowvram.weights import matmul
-from lowvram.weights.callers import called_by_peft
+from lowvram.weights.callers import called_by
 from lowvram.weights.packed import BLOCK, Packed, pack, unpack
 
 
 def refusal(what: str) -> PackedWeightError:
-    if called_by_peft("merge"):
+    if called_by("peft", "merge"):
         return PackedWeightError(
             "An adapter cannot be merged into quantized weights: rounding would undo most of it. Save it with "
             "save_pretrained(folder), and call lowvram.load(folder), which merges it before quantizing."
@@ -119,17 +118,17 @@ class PackedTensor(Tensor):
     # PEFT saves a model's embeddings with its adapter if they were resized or adapted. It asks these three in turn,
     # and so gets them in float.
     def untyped_storage(self) -> torch.UntypedStorage:
-        if called_by_peft("save_pretrained"):
+        if called_by("peft", "save_pretrained"):
             return self.codes.untyped_storage()
-        if sys._getframe(1).f_globals.get("__name__") == "safetensors.torch":
+        if called_by("safetensors", "storage_ptr"):
             raise PackedWeightError("safetensors cannot write a quantized weight. Call model.save_pretrained.")
         return super().untyped_storage()
 
     def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
-        return not called_by_peft("save_pretrained") and super().is_contiguous(*args, **kwargs)
+        return not called_by("peft", "save_pretrained") and super().is_contiguous(*args, **kwargs)
 
     def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
-        if called_by_peft("save_pretrained"):
+        if called_by("peft", "save_pretrained"):
             return PackedTensor(self.packed.map(Tensor.cpu), self.dtype, self.transposed).dequantize()
         return super().contiguous(*args, **kwargs)
 
@@ -162,7 +161,7 @@ class PackedTensor(Tensor):
         return _rebuild, (self.packed, self.dtype, self.transposed, isinstance(self, torch.nn.Parameter))
 
     def __deepcopy__(self, memo: dict) -> Tensor:
-        if called_by_peft("ModulesToSaveWrapper"):  # the copy is to be trained
+        if called_by("peft", "ModulesToSaveWrapper"):  # the copy is to be trained
             return torch.nn.Parameter(self.dequantize(), requires_grad=False)
         rebuild, arguments = self.__reduce_ex__(None)
         return rebuild(*copy.deepcopy(arguments, memo))

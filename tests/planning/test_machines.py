@@ -11,6 +11,7 @@ import torch
 import lowvram
 from lowvram import LowVramError
 from lowvram.planning import hardware
+from lowvram.planning.search import CPU_CHUNK, ROOMY_CHUNK
 from lowvram.weights.card_check import Verdict
 
 HERE, MIB, GIB = Path(__file__).parent, 2**20, 2**30
@@ -126,6 +127,15 @@ def test_n_only_the_per_layer_embeddings_go_to_ram(planned):
     assert planned("gemma-4-e4b", "RTX 3060").devices[1].weights == pytest.approx(5.25 * GIB, rel=1e-3)
 
 
+@pytest.mark.parametrize("gpus", ["RTX 4090", "H100"])
+def test_o_mxfp4_stays_near_its_published_size_on_the_card(planned, gpus):
+    plan = planned("gpt-oss-20b", gpus)
+    assert (plan.precision, set(plan.formats.values()), on_cards(plan)) == ("int4", {"mxfp4"}, 24)
+    assert [use.device for use in plan.devices] == ["cuda:0"]
+    assert plan.devices[0].weights == pytest.approx(12.8 * GIB, rel=0.06)
+    assert not plan.warnings
+
+
 @pytest.mark.parametrize(
     "figure", tomllib.loads((HERE / "published_memory.toml").read_text())["figures"], ids=lambda f: f["model"]
 )
@@ -162,6 +172,15 @@ def test_mixed_gives_five_and_a_half_bits_when_asked_for_and_fills_the_room_when
     upgraded = {name.split(".")[-2] for name, format in plans[0].formats.items() if format == "int5"}
     assert "down_proj" in upgraded
     assert not upgraded & {"q_proj", "k_proj"}
+
+
+@pytest.mark.parametrize("gib", [7.6, 7.9, 8.2])
+def test_mixed_leaves_room_for_a_chunk_that_keeps_prompts_fast(planned, gib):
+    on_cpu = planned("llama-3.1-8b", "none", f"{gib}GiB")
+    on_card = planned("llama-3.1-8b", "RTX 4090", max_memory={0: f"{gib - 1.5}GiB"})
+    assert (on_cpu.precision, on_card.precision) == ("mixed", "mixed")
+    assert on_cpu.chunk >= CPU_CHUNK // 2
+    assert on_card.chunk >= ROOMY_CHUNK
 
 
 def test_when_nothing_fits_the_shortfall_and_each_remedy_are_true(planned, tmp_path):

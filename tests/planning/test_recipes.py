@@ -124,7 +124,7 @@ def test_what_ram_cannot_hold_goes_to_the_offload_folder(saved, tmp_path):
     limit = {"cpu": lowvram.plan(folder, **options).devices[0].total - 2**20}
     with pytest.raises(LowVramError, match="offload_folder"):
         lowvram.load(folder, **options, max_memory=limit)
-    with pytest.warns(LowVramWarning, match="read from disk"):
+    with pytest.warns(LowVramWarning, match="RAM cannot hold it all"):
         model = lowvram.load(folder, **options, max_memory=limit, offload_folder=tmp_path / "new")
     assert model.lowvram_plan.devices[1].weights > 2**19
     assert torch.equal(tiny.logits(model), tiny.logits(whole))

@@ -1,6 +1,7 @@
 """The disk tier, and `lowvram quantize`, which uses it for a model that is larger than RAM."""
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import transformers
 
 import lowvram
 from lowvram import LowVramError, LowVramWarning
+from lowvram.weights.pages import allocate_on_disk
 from tests.cli.conftest import cli  # noqa: F401
 from tests.support import tiny
 from tests.support.files import add_tokenizer
@@ -64,7 +66,7 @@ def test_a_mapped_file_that_is_written_into_stops_the_model_and_not_the_process(
     (file,) = out.glob("*.safetensors")
     file.write_bytes(b"")
     with pytest.raises(LowVramError, match=f"{file.name} was written to"):
-        tiny.logits(mapped)
+        mapped.save_pretrained(out.with_name("other"))
 
 
 def test_damage_is_found_in_what_is_mapped_too(out, mapped):
@@ -73,6 +75,16 @@ def test_damage_is_found_in_what_is_mapped_too(out, mapped):
     file.write_bytes(file.read_bytes().replace(codes, bytes(len(codes))))
     with pytest.raises(LowVramError, match=f"damaged: {name}"):
         lowvram.load(out, **tight(out))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_tensors_in_the_offload_folder_hold_no_file_open(tmp_path):
+    before = len(os.listdir("/proc/self/fd"))
+    held = [allocate_on_disk((256, 256), torch.int32, tmp_path).fill_(index) for index in range(20)]
+    assert len(os.listdir("/proc/self/fd")) <= before
+    assert [int(tensor.max()) for tensor in held] == list(range(20))
+    assert Path("/proc/self/maps").read_text().count(str(tmp_path)) == 20
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_offload_folder_without_room_is_refused_before_the_load(source, tmp_path, monkeypatch):
