@@ -1,5 +1,6 @@
 """Lets transformers build the model and match the checkpoint to it, and refuses what it would let pass."""
 
+import copy
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -29,7 +30,9 @@ def bind(
     _refuse_quantized(tensors)
     wanted = {name: tensor.shape for name, tensor in architecture.skeleton.state_dict(keep_vars=True).items()}
     with building():
-        if architecture.lost_towers or {name: tensor.shape for name, tensor in exact.items()} != wanted:
+        if {name: tensor.shape for name, tensor in exact.items()} == wanted:
+            model = _unmatched(architecture, dtype)
+        else:
             # transformers would fill what is missing with random numbers, in RAM. So this pass is on the meta device.
             options = {"device_map": "meta", "ignore_mismatched_sizes": True}
             trial, report = _from_pretrained(architecture, tensors, dtype, **options)
@@ -38,9 +41,24 @@ def bind(
             _check_leftovers(set(report["unexpected_keys"]), trial)
             absent = {name: trial.get_parameter_or_buffer(name) for name in report["missing_keys"] - wanted.keys()}
             tensors = tensors | {name: _left_out(name, like) for name, like in absent.items()}
-        model = _from_pretrained(architecture, tensors, dtype)[0]
+            model = _from_pretrained(architecture, tensors, dtype)[0]
     assign(model, {name: tensor for name, tensor in exact.items() if name in wanted})
     return model
+
+
+def _unmatched(architecture: Architecture, dtype: torch.dtype) -> Any:
+    """With only the buffers that no checkpoint holds. Matching names would take as long as reading a gigabyte."""
+    with torch.device("meta"):
+        model = architecture.model_class._from_config(copy.deepcopy(architecture.config), dtype=dtype)
+    stored = model.state_dict(keep_vars=True)
+    for tensor in stored.values():
+        tensor._is_hf_initialized = True
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if name not in stored:
+            path, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(path), leaf, torch.empty_like(buffer, device="cpu"))
+    model.initialize_weights()
+    return model.eval()
 
 
 def _left_out(name: str, like: torch.Tensor) -> Deferred:

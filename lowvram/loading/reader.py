@@ -1,5 +1,9 @@
 """Plain reads of a part of a tensor in a file."""
 
+import math
+import os
+import sys
+import threading
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
@@ -11,6 +15,7 @@ from lowvram.errors import CheckpointError, first_line
 from lowvram.loading.deferred import Box
 
 STRIP_BYTES, STRIPS = 2**21, 4  # of columns that are read ahead: of a weight's codes, scales and zero points
+_POSITION = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,10 @@ class Stored:
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def damaged(path: Path, error: Exception) -> CheckpointError:
@@ -38,13 +47,21 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data
 
 
-def read_into(target: memoryview, file: FileIO, offset: int) -> None:
-    try:
+def _read_at(target: memoryview, file: FileIO, offset: int) -> int | None:
+    if sys.platform != "win32":
+        return os.preadv(file.fileno(), [target], offset)
+    with _POSITION:
         file.seek(offset)
+        return file.readinto(target)
+
+
+def read_into(target: memoryview, file: FileIO, offset: int) -> None:
+    """Several threads may read one file."""
+    try:
         while len(target):
-            if not (count := file.readinto(target)):
+            if not (count := _read_at(target, file, offset)):
                 raise OSError("it is shorter than its header says")
-            target = target[count:]
+            target, offset = target[count:], offset + count
     except OSError as error:
         raise damaged(Path(file.name), error) from error
 

@@ -30,6 +30,8 @@ from lowvram.weights.packed import Encoder, Packed, fill
 from lowvram.weights.pages import allocate, allocate_on_disk, release_freed_memory
 from lowvram.weights.tensor import PackedTensor
 
+WATCHES = 32  # looks at a device's free memory in a load; one takes as long as reading a few MiB
+
 
 class MemoryTakenError(DoesNotFitError):
     def __init__(self, device: str, placed: int) -> None:
@@ -162,15 +164,13 @@ def stream(model: nn.Module, wanted: list[Target], plan: Plan, done: Callable[[i
     `watchful`: whether to stop once a device can no longer hold the rest. A process that fills RAM is killed unwarned.
     """
     placed, needed = Counter[str](), {use.device: use.weights + use.kv_cache for use in plan.devices}
+    due = Counter[str]()
     for target in wanted:
         place, size = target.place, target.weight.nbytes(target.format, target.dtype)
-        if (
-            watchful
-            and size > 2**16
-            and (free := free_memory(place)) is not None
-            and free < needed[place] - placed[place]
-        ):
-            raise MemoryTakenError(place, placed[place] + free)
+        if watchful and placed[place] + size > due[place]:
+            due[place] = placed[place] + needed[place] // WATCHES
+            if (free := free_memory(place)) is not None and free < needed[place] - placed[place]:
+                raise MemoryTakenError(place, placed[place] + free)
         try:
             _convert(model, target, done)
         except (torch.OutOfMemoryError, MemoryError, OSError) as error:

@@ -28,17 +28,16 @@ CHECKED_BLOCK = 4096  # bytes
 PLAIN = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
 
 
-class Checksum:
-    """The CRC-32 of the sums of each block's 64-bit words: ten times as fast as a CRC of the bytes themselves."""
+def block_sums(data: memoryview) -> bytes:
+    """Of the 64-bit words of each block. A last one that is short is filled with zeros."""
+    whole = len(data) - len(data) % CHECKED_BLOCK
+    parts = data[:whole], bytes(data[whole:]) + bytes(-len(data) % CHECKED_BLOCK)
+    return b"".join(np.frombuffer(part, "<u8").reshape(-1, CHECKED_BLOCK // 8).sum(1).tobytes() for part in parts)
 
-    def __init__(self) -> None:
-        self.value = 0
 
-    def add(self, data: memoryview) -> None:
-        """Only the last piece may end inside a block."""
-        whole = len(data) - len(data) % CHECKED_BLOCK
-        for blocks in (data[:whole], bytes(data[whole:]) + bytes(-len(data) % CHECKED_BLOCK)):
-            self.value = zlib.crc32(np.frombuffer(blocks, "<u8").reshape(-1, CHECKED_BLOCK // 8).sum(1), self.value)
+def checksum(sums: Iterable[bytes]) -> int:
+    """The CRC-32 of a tensor's block sums: ten times as fast as one of its bytes."""
+    return zlib.crc32(b"".join(sums))
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,10 @@ import mmap
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from io import FileIO
 from pathlib import Path
 
@@ -18,10 +20,11 @@ from lowvram.loading.deferred import Box, Coding, Deferred
 from lowvram.loading.reader import Reader, Stored, bytes_of, read_into
 from lowvram.loading.source import Source
 from lowvram.planning.provenance import Prior
-from lowvram.saved.manifest import Checksum, Entry, Manifest
+from lowvram.saved.manifest import Entry, Manifest, block_sums, checksum
 from lowvram.weights.packed import BLOCK, padded
 
-PIECE = 2**20  # bytes that are read and then checked, while they are in the CPU's cache
+PIECE = 2**21  # bytes that a thread reads and then checks: one huge page
+MOST_THREADS = 4
 # Without MAP_NORESERVE, which Python names only from 3.13, Linux refuses to map a file that is larger than RAM.
 _PRIVATE = {"flags": mmap.MAP_PRIVATE | 0x4000} if sys.platform == "linux" else {"access": mmap.ACCESS_COPY}
 
@@ -48,6 +51,7 @@ class Shards:
 
     def __init__(self) -> None:
         self.reader, self.mapped, self._pages = Reader(), list[MappedFile](), dict[FileIO, mmap.mmap]()
+        self.threads = ThreadPoolExecutor(min(MOST_THREADS, torch.get_num_threads()))
 
     def pages(self, file: FileIO) -> mmap.mmap:
         """Private, so that a write to a weight never reaches the file."""
@@ -60,25 +64,38 @@ class Shards:
         return self._pages[file]
 
 
+def _read_piece(stored: Stored, target: memoryview | None, start: int) -> bytes:
+    """Gives its block sums."""
+    piece = memoryview(bytearray(min(PIECE, stored.nbytes - start))) if target is None else target[start:][:PIECE]
+    read_into(piece, stored.file, stored.offset + start)
+    return block_sums(piece)
+
+
+def _read_to_card(stored: Stored, target: Tensor) -> Iterator[bytes]:
+    scratch = torch.empty(PIECE, dtype=torch.uint8)
+    for index, piece in enumerate(target.view(-1).view(torch.uint8).split(PIECE)):
+        read_into(data := bytes_of(scratch[: len(piece)]), stored.file, stored.offset + index * PIECE)
+        piece.copy_(scratch[: len(piece)])
+        yield block_sums(data)
+
+
 class SavedTensor:
     """Every way of getting at it checks all its bytes first."""
 
     def __init__(self, entry: Entry, parts: list[Stored], shards: Shards) -> None:
         self.entry, self.parts, self._shards, self._checked = entry, parts, shards, False
 
+    def _reading(self, stored: Stored, target: Tensor | None) -> Iterator[bytes]:
+        if target is not None and not target.is_cpu:
+            return _read_to_card(stored, target)
+        read = partial(_read_piece, stored, None if target is None else bytes_of(target))
+        return self._shards.threads.map(read, range(0, stored.nbytes, PIECE))
+
     def read_into(self, targets: Sequence[Tensor | None]) -> None:
-        scratch = torch.empty(PIECE, dtype=torch.uint8)
-        for stored, expected, target in zip(self.parts, self.entry.checksums, targets, strict=True):
-            size, checksum = torch.Size(stored.shape).numel() * stored.dtype.itemsize, Checksum()
-            direct = target is not None and target.is_cpu
-            room = bytes_of(target if target is not None and direct else scratch)
-            for start in range(0, size, PIECE):
-                piece = room[start * direct :][: min(PIECE, size - start)]
-                read_into(piece, stored.file, stored.offset + start)
-                checksum.add(piece)
-                if target is not None and not direct:
-                    target.view(-1).view(torch.uint8)[start : start + PIECE].copy_(scratch[: len(piece)])
-            if checksum.value != expected:
+        """Each part into its target. One that has none is only checked."""
+        readings = [self._reading(stored, target) for stored, target in zip(self.parts, targets, strict=True)]
+        for stored, expected, sums in zip(self.parts, self.entry.checksums, readings, strict=True):
+            if checksum(sums) != expected:
                 raise CheckpointError(
                     f"{stored.file.name} is damaged: {self.entry.names[0]} differs from what was saved. Download or "
                     "copy it again."
@@ -132,4 +149,5 @@ def open_saved(source: Source, manifest: Manifest, shards: Shards) -> Iterator[t
             coding = Coding(Prior(entry.format, True) if entry.is_packed else None, saved=saved)
             origin = f"{entry.names[0]} in {path.name}"
             tensors |= dict.fromkeys(entry.names, Deferred(entry.shape, dtype, saved.values, origin, coding))
+        files.callback(shards.threads.shutdown, cancel_futures=True)
         yield tensors, list(paths.values())

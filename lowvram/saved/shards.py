@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lowvram.loading.checkpoint import DTYPES
 from lowvram.loading.reader import bytes_of
-from lowvram.saved.manifest import CHECKED_BLOCK, PLAIN, Checksum, Entry
+from lowvram.saved.manifest import CHECKED_BLOCK, PLAIN, Entry, block_sums, checksum
 from lowvram.weights.tensor import PackedTensor
 
 ALIGNMENT = 64  # bytes; of the packed parts, which kernels read where they are mapped
@@ -60,10 +60,10 @@ def write_shard(
             tensor, checksums = tensors[entry.names[0]], []
             parts = tensor.packed.tensors if isinstance(tensor, PackedTensor) else (tensor,)
             for part, (_, dtype) in zip(parts, entry.parts.values(), strict=True):
-                checksum = Checksum()
+                sums = []
                 for piece in _pieces(part):
-                    checksum.add(data := bytes_of(piece.to("cpu", dtype).contiguous()))
+                    sums.append(block_sums(data := bytes_of(piece.to("cpu", dtype).contiguous())))
                     done(file.write(data))
-                checksums.append(checksum.value)
+                checksums.append(checksum(sums))
             written.append(replace(entry, checksums=tuple(checksums)))
     return written

@@ -16,7 +16,7 @@ from lowvram.replay import tape
 from lowvram.survey import survey
 from lowvram.weights import backends
 from tests.support import replays, simulated, tiny
-from tests.support.checks import error
+from tests.support.checks import ROOT, error
 
 CONTEXT = 160
 LAYOUTS = [(1, 3), (2, 6), (4, 5)]  # cards, and the least layers on them
@@ -157,6 +157,24 @@ def test_beams_padding_and_inputs_in_ram_work_over_two_cards(two_cards):
     assert error(model(input_ids=ids).logits, whole(input_ids=ids).logits) < 1e-4
     assert model.hf_device_map[""] == "sim:0"
     assert "sim:1" in model.hf_device_map.values()
+
+
+def test_a_save_goes_from_cards_to_a_card_and_ram(two_cards, tmp_path):
+    model, ids = two_cards[0], prompt(20)
+    model.save_pretrained(tmp_path)
+    size = least_size(tmp_path, 1, lambda plan: layers_on_cards(plan) >= 2)
+    again = lowvram.load(tmp_path, **OPTIONS, max_memory=limits(1, size))
+    assert [use.device for use in again.lowvram_plan.devices] == ["sim:0", "cpu"]
+    assert error(generated_logits(again, ids), generated_logits(model, ids)) < 1e-4
+
+
+@pytest.mark.parametrize("case", ["llama.awq-int4", "llama.bnb-int8", "gpt-oss.mxfp4"])
+def test_another_tools_codes_are_kept_on_a_card(case):
+    folder = ROOT / "tests/imported/checkpoints" / case
+    on_card, in_ram = (lowvram.load(folder, context=16, max_memory=limits(cards, "1GiB")) for cards in (1, 0))
+    assert on_card.device == torch.device("sim:0")
+    for name in on_card.lowvram_plan.formats:
+        assert torch.equal(on_card.get_parameter(name).codes.cpu(), in_ram.get_parameter(name).codes)
 
 
 def test_deleting_a_model_returns_every_cards_memory(two_cards, ledger):

@@ -14,7 +14,7 @@ import lowvram
 from lowvram import LowVramError
 from lowvram.saved import folder as saving
 from lowvram.saved import shards
-from lowvram.saved.manifest import Checksum
+from lowvram.saved.manifest import block_sums, checksum
 from tests.support import tiny
 from tests.support.files import edit_config
 
@@ -62,11 +62,11 @@ def test_a_kill_at_any_step_leaves_the_old_model_or_the_new(out, other, tmp_path
 
 @pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
 def test_a_full_disk_or_ctrl_c_leaves_what_was_there(out, other, monkeypatch, failure):
-    def fail(_self, _data):
+    def fail(_data):
         raise failure
 
     before = contents(out.parent)
-    monkeypatch.setattr(shards.Checksum, "add", fail)
+    monkeypatch.setattr(shards, "block_sums", fail)
     for target in (out, out.with_name("new")):
         with pytest.raises((LowVramError, KeyboardInterrupt), match=r"No space left|^$"):
             other.save_pretrained(target)
@@ -159,9 +159,8 @@ def test_windows_line_ends_and_marks_are_no_damage(model, out):
 
 
 def test_the_checksum_is_the_one_that_the_manual_describes():
-    data, checksum = torch.randint(256, (10000,), dtype=torch.uint8).numpy().tobytes(), Checksum()
-    checksum.add(memoryview(data[:4096]))
-    checksum.add(memoryview(data[4096:]))
+    data = torch.randint(256, (10000,), dtype=torch.uint8).numpy().tobytes()
+    found = checksum(block_sums(memoryview(piece)) for piece in (data[:4096], data[4096:]))
     words = [int.from_bytes(data[at : at + 8], "little") for at in range(0, len(data), 8)]
     sums = (sum(words[at : at + 512]) % 2**64 for at in range(0, len(words), 512))
-    assert checksum.value == zlib.crc32(b"".join(total.to_bytes(8, "little") for total in sums))
+    assert found == zlib.crc32(b"".join(total.to_bytes(8, "little") for total in sums))

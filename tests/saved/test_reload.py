@@ -24,7 +24,8 @@ def ties(model):
 
 
 @pytest.mark.parametrize("name", tiny.ARCHITECTURES)
-def test_a_reload_gives_the_same_bits(saved, name, tmp_path):
+def test_a_reload_gives_the_same_bits(saved, name, tmp_path, monkeypatch):
+    monkeypatch.setattr("lowvram.saved.reading.PIECE", 4096)
     model = lowvram.load(saved(name), precision="mixed")
     model.save_pretrained(tmp_path, max_shard_size="100KB")
     again = lowvram.load(tmp_path)
@@ -32,7 +33,15 @@ def test_a_reload_gives_the_same_bits(saved, name, tmp_path):
     assert type(again) is type(model)
     assert torch.equal(tiny.logits(again), tiny.logits(model))
     assert (again.lowvram_plan.precision, again.lowvram_plan.formats) == ("mixed", model.lowvram_plan.formats)
+    assert all(torch.equal(again.get_buffer(key), buffer) for key, buffer in model.named_buffers())
     assert (ties(again), again.get_memory_footprint()) == (ties(model), model.get_memory_footprint())
+
+
+@pytest.mark.parametrize("name", ["gemma3", "t5"])
+def test_a_reload_in_sixteen_bits_gives_the_same_bits(saved, name, tmp_path):
+    model = lowvram.load(saved(name), dtype="bfloat16")
+    model.save_pretrained(tmp_path)
+    assert torch.equal(tiny.logits(lowvram.load(tmp_path, dtype="bfloat16")), tiny.logits(model))
 
 
 def test_a_classifier_keeps_its_new_head(saved, tmp_path):
