@@ -30,7 +30,8 @@ def parse(line: str) -> dict[str, Any]:
     except UnicodeError as error:
         raise OptionError("The line is not valid UTF-8. Save the file as UTF-8.") from error
     except (ValueError, RecursionError) as error:
-        raise OptionError(f"The line is not JSON ({error}). Each line must be one whole object.") from error
+        cause = f"{error.msg}: column {error.colno:,}" if isinstance(error, json.JSONDecodeError) else error
+        raise OptionError(f"The line is not JSON ({cause}). Each line must be one whole object.") from error
     if not isinstance(row, dict):
         raise OptionError('The line is not a JSON object. Each line must be one, as in {"prompt": "Hello"}.')
     return row
@@ -94,6 +95,8 @@ class Rows:
             raise OptionError(f"{path} cannot be read: {getattr(error, 'strerror', error)}.") from error
         if not self._places:
             raise OptionError(f"{path} has no rows.")
+        if self[0].startswith("[") and self[-1].endswith("]"):
+            raise OptionError(f"{path} holds a JSON array, and must have one object a line, as `jq -c '.[]'` writes.")
         self.digest = digest.hexdigest()
 
     def __len__(self) -> int:

@@ -104,7 +104,14 @@ def test_two_jobs_cannot_write_one_file(job, tmp_path):
     other.close()
 
 
-@pytest.mark.parametrize(("data", "message"), [("\n", "no rows"), ("id,prompt\n1,w9", "Line 1: The line is not JSON")])
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("\n", "no rows"),
+        ("id,prompt\n1,w9", "Line 1: The line is not JSON (Expecting value: column 1)"),
+        ('[\n{"prompt": "w9"},\n{"prompt": "w9"}\n]', "a JSON array"),
+    ],
+)
 def test_a_file_of_another_kind_is_refused_before_the_load(job, tmp_path, data, message):
     done = job(data)
     assert (done.status, message in done.err, "100%" in done.err) == (1, True, False)
