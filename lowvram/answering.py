@@ -35,10 +35,9 @@ class Speaker:
     def load(self, progress: bool = True, **job: Any) -> Any:
         return api.load(self.name, progress=progress, **self._options | job)
 
-    def engine(self, batch: int, longest: int | None = None, progress: bool = True) -> Engine:
+    def engine(self, batch: int, longest: int | None = None, progress: bool = True, **job: Any) -> Engine:
         """Where the options leave them open, it gets up to `batch` sequences of up to `longest` tokens: as much as
         there is room for at the precision that one sequence of the usual context would get."""
-        job: dict[str, Any] = {}
         if longest and not self.asked:
             job["context"] = min(longest, self.limit, DEFAULT_CONTEXT)
             if longest > job["context"]:

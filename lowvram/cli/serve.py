@@ -35,9 +35,10 @@ def serve(
         raise SetUpError(f"The server needs {', '.join(missing)}. Install lowvram's extra: pip install '.[serve]'.")
     with bind(host, port, api_key, no_api_key) as listener:
         from lowvram.answering import Speaker
-        from lowvram.serving.server import Server
+        from lowvram.serving.server import Server, spare_ram
 
-        engine = Speaker(model, options | {"batch": batch}).engine(USUAL_BATCH)
+        speaker = Speaker(model, options | {"batch": batch})
+        engine = speaker.engine(USUAL_BATCH, spare_ram=spare_ram(len(speaker.tokenizer)))
         server = Server(engine, name or model, api_key, not (api_key or no_api_key), max_requests)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)

@@ -53,11 +53,11 @@ def _from_card(card: Card, index: int) -> Device:
     )  # fmt: skip
 
 
-def _ram(budget: int, with_cuda: bool) -> Device:
+def _ram(budget: int, with_cuda: bool, spare: int = 0) -> Device:
     cores = min(psutil.cpu_count(logical=False) or 1, torch.get_num_threads(), math.ceil(cpu_quota() or 2**20))
     has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     kind = "AVX-512 VNNI" if torch.cpu._is_vnni_supported() else "AVX2" if has_avx2 else "portable"
-    reserve = FIRST_USE_RESERVE * (not _first_use.is_set()) + CUDA_HOST_RESERVE * with_cuda
+    reserve = FIRST_USE_RESERVE * (not _first_use.is_set()) + CUDA_HOST_RESERVE * with_cuda + spare
     return Device(
         "cpu", budget, f"{cores} {'core' if cores == 1 else 'cores'}, {kind}",
         reserve, tuned=forced_backend() != "torch",
@@ -161,7 +161,7 @@ def detect(options: Options, to_be_freed: Iterable[torch.Tensor] = ()) -> Hardwa
     if warnings and not gpus:
         raise SetUpError(f"{' '.join(warnings)} To run on the CPU instead, pass max_memory={{'cpu': ...}}.")
     held = sum(use.weights for model in _loaded for use in _uses(model) if use.device == "cpu")
-    devices = *gpus, replace(_ram(ram_share(_free_ram()), bool(gpus)), held=held)
+    devices = *gpus, replace(_ram(ram_share(_free_ram()), bool(gpus), options.spare_ram), held=held)
     *gpus, ram = (replace(d, budget=d.budget + freed[d.name], held=max(0, d.held - freed[d.name])) for d in devices)
     numba = NUMBA_RESERVE * ("lowvram.cpu_kernels.compiled" not in sys.modules)
     notes = (f"This is process {rank} of a launcher's {processes} here, and has its share of the cards and the RAM.",)
@@ -200,5 +200,7 @@ def describe(description: object, options: Options) -> Hardware:
         raise OptionError(f"max_memory names {', '.join(sorted(unknown))}, which gpus={given['gpus']!r} does not have.")
     if "ram" not in given:
         notes += (f"RAM was taken to be what is free here, {size_text(ram)}; --ram gives another size.",)
-    hardware = Hardware(gpus, _ram(ram, bool(gpus)), _disk(options.offload_folder), NUMBA_RESERVE, notes)
+    hardware = Hardware(
+        gpus, _ram(ram, bool(gpus), options.spare_ram), _disk(options.offload_folder), NUMBA_RESERVE, notes
+    )
     return _limited(hardware, options.max_memory)

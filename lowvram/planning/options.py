@@ -32,6 +32,7 @@ class Options:
     kv_cache: str | None = None
     max_memory: Mapping[str, int] | None = None  # by device name
     offload_folder: Path | None = None
+    spare_ram: int = 0
 
 
 def one_of(what: str, value: object, allowed: Collection[str]) -> str:
@@ -87,6 +88,7 @@ def parse_options(
     kv_cache: Any = "auto",
     max_memory: Any = None,
     offload_folder: Any = None,
+    spare_ram: Any = 0,
 ) -> Options:
     def choice(what: str, value: object, allowed: tuple[str, ...]) -> str | None:
         chosen = one_of(what, "auto" if value is None else value, ("auto", *allowed))
@@ -105,4 +107,5 @@ def parse_options(
         choice("kv_cache", kv_cache, KV_CACHES),
         None if max_memory is None else _max_memory(max_memory),
         None if offload_folder is None else Path(os.path.expanduser(offload_folder)),
+        parse_size("spare_ram", spare_ram),
     )

@@ -14,6 +14,7 @@ from lowvram.serving.request import Request
 from lowvram.serving.service import error_body
 
 BODY_SECONDS = 30
+LARGEST_BODIES = 6  # all bodies together may be as large as this many at the limit
 
 
 class _RefusedError(Exception):
@@ -31,7 +32,7 @@ def _is_local(url: str) -> bool:
 class Gate:
     def __init__(self, app: ASGIApp, key: str | None, local_only: bool, most_requests: int, most_bytes: int) -> None:
         self._app, self._key, self._local_only = app, key, local_only
-        self._most_requests, self._most_bytes, self._inside = most_requests, most_bytes, 0
+        self._most_requests, self._most_bytes, self._bodies = most_requests, most_bytes, dict[int, bytearray]()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -63,35 +64,40 @@ class Gate:
         if size > self._most_bytes:
             raise _RefusedError(413, f"The body has {size:,} bytes or more, and the limit is {self._most_bytes:,}.")
 
-    async def _body(self, receive: Receive) -> bytes | None:
-        body = bytearray()
+    def _busy(self) -> _RefusedError:
+        return _RefusedError(429, f"The server is busy with {len(self._bodies):,} requests. Try again shortly.")
+
+    async def _read(self, receive: Receive, body: bytearray) -> bool:
+        """False if the client has left."""
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 while (message := await receive())["type"] == "http.request":
                     body += message.get("body", b"")
                     self._check_size(len(body))
+                    if sum(map(len, self._bodies.values())) > LARGEST_BODIES * self._most_bytes:
+                        raise self._busy()
                     if not message.get("more_body"):
-                        return bytes(body)
+                        return True
         except TimeoutError:
             raise _RefusedError(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
-        return None
+        return False
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._check_size(int(Headers(scope=scope).get("content-length", 0)))
-        if self._inside >= self._most_requests:
-            raise _RefusedError(429, f"The server is busy with {self._inside:,} requests. Try again shortly.")
+        if len(self._bodies) >= self._most_requests:
+            raise self._busy()
         requests: list[Request] = []
         scope["state"] = {**scope.get("state", {}), "requests": requests}
-        self._inside += 1
+        body = self._bodies[id(requests)] = bytearray()
         try:
-            if (body := await self._body(receive)) is not None:
+            if await self._read(receive, body):
                 await self._while_wanted(scope, body, receive, send)
         finally:
-            self._inside -= 1
+            del self._bodies[id(requests)]
             for request in requests:
                 request.cancelled = True
 
-    async def _while_wanted(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+    async def _while_wanted(self, scope: Scope, body: bytearray, receive: Receive, send: Send) -> None:
         """Once the body is read, all that `receive` can tell is that the client has left."""
         again: asyncio.Queue[Message] = asyncio.Queue()
         again.put_nowait({"type": "http.request", "body": body})

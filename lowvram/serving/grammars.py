@@ -6,6 +6,7 @@ from typing import Any
 
 from lowvram.errors import OptionError, first_line
 from lowvram.serving.engine import Engine
+from lowvram.weights.pages import release_freed_memory
 
 # With free whitespace, a model that would rather write something else writes spaces up to its limit.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -31,6 +32,8 @@ class Grammars:
             return from_tokenizer(engine.tokenizer, max(engine.vocabulary, len(engine.tokenizer)), engine.ends)
         except ValueError as error:
             raise OptionError(f"This model's tokenizer cannot follow a grammar: {first_line(error)}.") from error
+        finally:
+            release_freed_memory()
 
     def _matcher(self, lark: str) -> Any:
         from llguidance import LLMatcher

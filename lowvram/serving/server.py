@@ -18,6 +18,13 @@ from lowvram.serving.service import Service, error_body, failure
 
 LEAST_BODY_LIMIT, BYTES_PER_TOKEN = 2**20, 32
 CLOSING_SECONDS = 10  # for the answers that are under way
+VOCABULARY_BYTES = 1800  # for each token, measured: 1,000 in the tokenizer and 800 in llguidance's copy of it
+REQUESTS_BYTES = 16 * 2**20  # for bodies, their parsing, and the answers that are on their way
+
+
+def spare_ram(vocabulary: int) -> int:
+    """What the server takes beside the model, which the plan has to leave room for."""
+    return VOCABULARY_BYTES * vocabulary + REQUESTS_BYTES
 
 
 def build_app(service: Service, key: str | None, local_only: bool) -> Gate:

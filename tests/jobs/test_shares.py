@@ -11,6 +11,7 @@ from lowvram.planning import hardware
 from lowvram.planning.devices import GIB
 from lowvram.planning.options import parse_options
 from lowvram.weights.card_check import Verdict
+from tests.support.checks import ROOT
 
 
 @pytest.fixture
@@ -65,3 +66,18 @@ def test_mpis_ranks_make_one_job_only_with_an_address_to_meet_at(monkeypatch):
     assert launch.job_place() == (0, 1)
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     assert launch.job_place() == (1, 3)
+
+
+def test_spare_ram_is_counted_as_working_memory(folder):
+    usual, sparing = (lowvram.plan(folder, spare_ram=size).devices[0].working for size in (0, "1GiB"))
+    assert sparing - usual == pytest.approx(GIB, rel=0.001)
+
+
+def test_the_plan_says_when_copies_would_be_faster():
+    def advice(model, gpus):
+        return " ".join(lowvram.plan(ROOT / "tests/planning/configs" / model, {"gpus": gpus, "ram": "256GiB"}).advice)
+
+    assert "2 copies would give about 2.0 times" in advice("llama-2-13b", "4xA10G")
+    assert "--nproc-per-node 2 -m lowvram" in (quantized := advice("llama-2-13b", "2xV100"))
+    assert "--precision int4`" in quantized
+    assert "copies" not in advice("llama-3.1-70b", "2xA5000")

@@ -46,6 +46,17 @@ def test_a_crowd_gets_answers_or_429s_and_the_key_is_checked(speller, monkeypatc
         assert post(url, "/health")[0] == 200
 
 
+def test_large_bodies_cannot_pile_up(url, monkeypatch):
+    go, step, padded = threading.Event(), crowd.step, json.dumps(SHORT).ljust(10**6)
+    monkeypatch.setattr(crowd, "step", lambda *given: go.wait(60) and step(*given))
+    with ThreadPoolExecutor(9) as clients:
+        answers = [clients.submit(post, url, "/v1/completions", padded) for _ in range(9)]
+        until(lambda: sum(answer.done() for answer in answers) >= 3)
+        go.set()
+        assert {answer.result()[0] for answer in answers} == {200, 429}
+    assert post(url, "/v1/completions", padded)[0] == 200
+
+
 def test_a_web_page_cannot_use_a_server_that_has_no_key(url):
     for headers, status in (({"Origin": "https://example.com"}, 403), ({"Host": "example.com"}, 403)):
         assert post(url, "/v1/completions", SHORT, **headers)[0] == status
