@@ -4,6 +4,7 @@ Each span of 64 becomes one record: its integers, then its fp32 scale, then what
 read the records of int4.
 
     for int4    64 x int8 | scale | the sums of its two groups, 2 x int16 | each group's starting value, 2 x int32
+                | the sums again, times the scale, 2 x fp32
     for int8    64 x int16, each four in the order 0, 2, 1, 3 | scale
 
 int8 weights get 16 bits because 8-bit activations would lose three times as much as the weights themselves do.
@@ -15,8 +16,8 @@ from lowvram.cpu_kernels.vectors import F32, I8, I16, I32, Vectors, constant
 
 SPAN = 64
 SCALE_AT = {4: 64, 8: 128}
-SUMS_AT, STARTS_AT = 68, 72
-RECORD_BYTES = {4: 80, 8: 132}
+SUMS_AT, STARTS_AT, FLOAT_SUMS_AT = 68, 72, 80
+RECORD_BYTES = {4: 88, 8: 132}
 
 _SMALLEST_PEAK = 0x08000000  # the bits of 4e-34, above which the inverse of a scale is finite
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
@@ -29,7 +30,7 @@ def emit_record(v: Vectors, bits: int, source: ir.Value, record: ir.Value) -> No
     peak = v.call(f"llvm.vector.reduce.smax.v{SPAN}i32", I32, v.mask(b.bitcast(x, ints), 0x7FFFFFFF))
     peak = b.bitcast(v.call("llvm.smax.i32", I32, peak, I32(_SMALLEST_PEAK)), F32)
     top = F32(127 if bits == 4 else 32767)
-    v.store(b.fdiv(peak, top), record, SCALE_AT[bits])
+    v.store(scale := b.fdiv(peak, top), record, SCALE_AT[bits])
     rounded = b.bitcast(b.fadd(b.fmul(x, v.splat(b.fdiv(top, peak), SPAN)), constant(floats, _ROUNDER)), ints)
     shorts = b.trunc(rounded, ir.VectorType(I16, SPAN))
     if bits == 8:
@@ -39,6 +40,7 @@ def emit_record(v: Vectors, bits: int, source: ir.Value, record: ir.Value) -> No
     for group in range(2):
         total = v.call("llvm.vector.reduce.add.v32i16", I16, v.take(shorts, list(range(32 * group, 32 * group + 32))))
         v.store(total, record, SUMS_AT + 2 * group)
+        v.store(b.fmul(b.sitofp(total, F32), scale), record, FLOAT_SUMS_AT + 4 * group)
         # Codes are stored plus 8, so a dot product starts from -8 times the sum, in one lane or shared by its halves.
         if v.wide_nibble_sums:
             start = b.mul(b.sext(total, I32), I32(-8))

@@ -8,6 +8,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from lowvram.cpu_kernels.activations import emit_record
+from lowvram.cpu_kernels.panel import Panel
 from lowvram.cpu_kernels.tile import Operands, Tile
 from lowvram.cpu_kernels.vectors import I8, I32, I64, Vectors, host_instruction_set
 
@@ -29,12 +30,15 @@ def _emitted(result: Any, count: int, emit: Callable[[ir.IRBuilder, list[ir.Valu
 
 
 def tiles(bits: int, table: bool = False) -> Any:
-    """Takes 1, 2 or 4 for the rows, then the fields of `Operands`."""
+    """Takes the rows, which are 1, 2, 4 or, below 8 bits, those of a panel. Then the fields of `Operands`."""
 
     def emit(builder: ir.IRBuilder, at: list[ir.Value]) -> None:
         for rows in (1, 2, 4):
             with builder.if_then(builder.icmp_signed("==", at[0], I64(rows))):
                 Tile(Vectors(builder, ISA), bits, rows, table).emit(Operands(*at[1:]))
+        if bits < 8:
+            with builder.if_then(builder.icmp_signed(">", at[0], I64(4))):
+                Panel(Vectors(builder, ISA), bits, 4, table).emit_for(at[0], Operands(*at[1:]))
 
     return _emitted(types.void, 1 + len(Operands._fields), emit)
 

@@ -9,6 +9,7 @@ import numpy as np
 from lowvram.cpu_kernels import intrinsics
 from lowvram.cpu_kernels.activations import RECORD_BYTES, SPAN
 from lowvram.cpu_kernels.intrinsics import fetch_add, parallel_for, pointer
+from lowvram.cpu_kernels.panel import LEAST_ROWS, MOST_ROWS
 from lowvram.cpu_kernels.tile import ENTRIES, WORDS
 
 THREADS, BITS, ROWS, SPANS, BLOCKS, BATCHES = range(6)
@@ -16,7 +17,6 @@ X, CODES, SCALES, STEPS, OUT, RECORDS, X_OFFSETS, OUT_OFFSETS, BATCH_TABLE, TILE
 NEXT_TASK = 24  # a cache line away from what is only read
 FIELDS = 32
 
-BATCH_ROWS = 128  # rows that pass a block together: enough to repay its reading, few enough to stay in the cache
 SERIAL_SPANS = 1024  # fewer spans of activations than this are rounded sooner than threads are woken
 
 _record4, _record8 = intrinsics.record(4), intrinsics.record(8)
@@ -57,6 +57,7 @@ def multiply(_begin: int, _end: int, address: int) -> None:
             block, row, stop = batches[batch, 0] * blocks + column, batches[batch, 1], batches[batch, 2]
             while row < stop:
                 rows = 4 if stop - row >= 4 else 2 if stop - row >= 2 else 1
+                rows = (stop - row) // 4 * 4 if bits < 8 and stop - row >= LEAST_ROWS else rows
                 codes = job[CODES] + block * spans * 2 * bits * WORDS
                 scales, steps = job[SCALES] + block * spans * parts * ENTRIES, job[STEPS] + block * parts * WORDS
                 records = job[RECORDS] + row * spans * record_bytes
@@ -73,7 +74,7 @@ def run(
     ids: int, experts: int, repeats: int,
 ) -> int:  # fmt: skip
     """Row i of `out` becomes row i // repeats of x times expert ids[i]. 0 means that an id is out of range."""
-    work = np.zeros(FIELDS + 3 * rows + experts + 1 + 3 * (rows // BATCH_ROWS + experts), np.int64)
+    work = np.zeros(FIELDS + 3 * rows + experts + 1 + 3 * (rows // MOST_ROWS + experts), np.int64)
     x_at, out_at, chosen_at, starts_at = FIELDS, FIELDS + rows, FIELDS + 2 * rows, FIELDS + 3 * rows
     table_at = starts_at + experts + 1
     given = numba.carray(pointer((ids,)), rows, np.int64)
@@ -89,9 +90,9 @@ def run(
     for expert in range(experts):
         first = work[starts_at + expert]
         work[starts_at + expert + 1] += first
-        for start in range(first, work[starts_at + expert + 1], BATCH_ROWS):
+        for start in range(first, work[starts_at + expert + 1], MOST_ROWS):
             at = table_at + 3 * batches
-            work[at], work[at + 1], work[at + 2] = expert, start, min(start + BATCH_ROWS, work[starts_at + expert + 1])
+            work[at], work[at + 1], work[at + 2] = expert, start, min(start + MOST_ROWS, work[starts_at + expert + 1])
             batches += 1
     for row in range(rows):
         slot = work[starts_at + work[chosen_at + row]]

@@ -134,8 +134,8 @@ class Tile:
                             x = v.broadcast(record, 32 * group + 8 * index + 4 * nibble)
                             dots[row, channel] = v.add_nibble_products(dots[row, channel], codes, x)
             for (row, channel), dot in dots.items():
-                s = v.mask(self._entries(at, group, channel), 255)
-                scaled[row, channel] = v.add_scaled_nibble_sums(scaled.get((row, channel)), dot, s, self.bits)
+                s = v.as_scale(v.mask(self._entries(at, group, channel), 255))
+                scaled[row, channel] = v.add_scaled_nibble_sums(scaled.get((row, channel)), dot, s, self.bits == 4)
 
     def _strip_grid(self, at: Strip) -> None:
         """Both groups are scaled by s and added as integers, so that floats are touched once in 64 k."""

@@ -164,14 +164,18 @@ class Vectors:
             products = b.add(*map(b.mul, self.halves(codes, self.shorts), self.halves(x, self.shorts)))
         return self._in_order(b.bitcast(b.add(b.bitcast(total, self.shorts), products), self.ints))
 
-    def add_scaled_nibble_sums(self, total: ir.Value | None, sums: ir.Value, scale: ir.Value, bits: int) -> ir.Value:
-        """In each lane, total plus a result of `add_nibble_products` times a scale of 0 to 255."""
-        if not self.wide_nibble_sums:
-            return self.add_short_products(total, sums, self.builder.or_(scale, self.left(scale, 16)))
-        if bits > 4:
-            return self.builder.add(total or constant(self.ints, 0), self.builder.mul(sums, scale))
-        # A group's sum, at most 32 * 8 * 127 with its offset, fits the low half; the scale's high half is zero.
-        return self.add_short_products(total, sums, scale)
+    def as_scale(self, scale: ir.Value) -> ir.Value:
+        """Values of 0 to 255, as `add_scaled_nibble_sums` takes them."""
+        return scale if self.wide_nibble_sums else self.builder.or_(scale, self.left(scale, 16))
+
+    def add_scaled_nibble_sums(self, total: ir.Value | None, sums: ir.Value, scale: ir.Value, short: bool) -> ir.Value:
+        """In each lane, total plus a result of `add_nibble_products` times a scale.
+
+        `short`: whether a wide sum fits its low half, as int4's does with its offset. A scale's high half is zero.
+        """
+        if short or not self.wide_nibble_sums:
+            return self.add_short_products(total, sums, scale)
+        return self.builder.add(total or constant(self.ints, 0), self.builder.mul(sums, scale))
 
     def _in_order(self, total: ir.Value) -> ir.Value:
         """Hides a running sum from LLVM, which would else compute all products first, and spill them."""
