@@ -4,18 +4,22 @@
 
 Each system lives in a process of its own. They take turns, with equal threads, and medians are reported.
 With --budget, lowvram and accelerate's disk offload are both held to that much RAM.
-It needs llama-cpp-python, built for this CPU, and bitsandbytes.
+It needs llama-cpp-python, built for this CPU.
 """
 
 import argparse
 import math
 import multiprocessing
+import os
 import random
 import resource
 import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import pairwise
+from unittest import mock
 
 import psutil
 from rich.console import Console
@@ -38,26 +42,73 @@ class Transformers:
         torch.set_num_threads(options.threads)
         self.auto = transformers.AutoModelForCausalLM
 
-    def token_times(self, tokens: list[int], count: int) -> list[float]:
+    def token_times(self, tokens: list[int], count: int, cached: int = 0) -> list[float]:
+        """The first `cached` tokens are run once, and then kept."""
         import torch
 
-        times = []
+        from lowvram.timing import token_times
 
-        class Clock:
-            put = staticmethod(lambda _: times.append(time.perf_counter()))
-            end = staticmethod(lambda: None)
+        ids, options = torch.tensor([tokens]), {}
+        if cached:
+            if not hasattr(self, "cache"):
+                first = self.model.generate(ids[:, :cached], max_new_tokens=1, return_dict_in_generate=True)
+                self.cache = first.past_key_values
+            self.cache.crop(cached)
+            options = {"past_key_values": self.cache}
+        return token_times(self.model, ids, count, **options)
 
-        ids, limits = torch.tensor([tokens]), {"max_new_tokens": count, "min_new_tokens": count}
-        self.model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, streamer=Clock(), **limits)
-        return times[1:]  # the first call hands over the prompt
+    def remarks(self, _prefill: float, _decode: float) -> list[str]:
+        return []
 
 
 class LowVram(Transformers):
+    """With drafting off."""
+
     def load(self, options: argparse.Namespace) -> None:
         import lowvram
 
-        limits = {"max_memory": {"cpu": options.budget or "1000GiB"}, "context": 512 if options.budget else None}
-        self.model = lowvram.load(options.model, precision=options.precision, **limits)
+        os.environ["LOWVRAM_DECODING"], self.cached = "replayed", options.cached
+        context = 512 if options.budget else options.cached + 1024
+        limits = {"max_memory": {"cpu": options.budget or "1000GiB"}, "context": context}
+        self.model = lowvram.load(options.model, precision=options.precision, kv_cache=options.kv_cache, **limits)
+
+    def _outside_kernels(self) -> float:
+        """Seconds a token."""
+        from lowvram.replay.program import Program
+
+        inside, run = [], Program.run
+
+        def timed(call) -> None:
+            began = time.perf_counter()
+            call()
+            inside[-1] += time.perf_counter() - began
+
+        def clocked(program, *given):
+            inside.append(0.0)
+            with mock.patch.object(program, "calls", [partial(timed, call) for call in program.calls]):
+                return run(program, *given)
+
+        with mock.patch.object(Program, "run", clocked):
+            times = self.token_times(prompt(DECODE_PROMPT_TOKENS), 65)
+        return statistics.median(b - a - kernels for (a, b), kernels in zip(pairwise(times), inside[-64:], strict=True))
+
+    def remarks(self, prefill: float, decode: float) -> list[str]:
+        import torch
+
+        from lowvram.planning.speeds import bytes_read
+        from lowvram.timing import read_bandwidth
+
+        plan, room = self.model.lowvram_plan, self.model.lowvram_runtime.room
+        read = decode * bytes_read(room.needs, room.places, 1, self.cached + DECODE_PROMPT_TOKENS + 32)["cpu"]
+        limit, estimates = (
+            read_bandwidth(torch.device("cpu")),
+            (plan.prefill_tokens_per_second, plan.decode_tokens_per_second),
+        )
+        return [
+            f"lowvram reads {read / 1e9:.1f} GB/s, {read / limit:.0%} of a plain read's {limit / 1e9:.1f}",
+            f"Outside the kernels: {1000 * self._outside_kernels():.2f} ms a token",
+            f"The plan's estimate / measured: prefill {estimates[0] / prefill:.2f}, decode {estimates[1] / decode:.2f}",
+        ]
 
 
 class BitsAndBytes(Transformers):
@@ -90,14 +141,15 @@ class LlamaCpp:
 
     def load(self, options: argparse.Namespace) -> None:
         threads = {"n_threads": options.threads, "n_threads_batch": options.threads}
-        self.model = self.kind(options.gguf, n_ctx=1024, flash_attn=options.flash_attn, verbose=False, **threads)
+        context = options.cached + 1024
+        self.model = self.kind(options.gguf, n_ctx=context, flash_attn=options.flash_attn, verbose=False, **threads)
 
-    def token_times(self, tokens: list[int], count: int) -> list[float]:
-        self.model.reset()
-        times = []
-        for step in [tokens, *([token] for token in prompt(count - 1))]:
+    def token_times(self, tokens: list[int], count: int, cached: int = 0) -> list[float]:
+        kept = self.model.n_tokens = cached if self.model.n_tokens >= cached else 0
+        times, began = [], time.perf_counter()
+        for step in [tokens[kept:], *([token] for token in prompt(count - 1))]:
             self.model.eval(step)
-            times.append(time.perf_counter())
+            times.append(time.perf_counter() - began)
         return times
 
 
@@ -114,12 +166,16 @@ def start(kind: type, options: argparse.Namespace) -> tuple[float, float]:
     return time.perf_counter() - began, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 2**20
 
 
-def speeds(decode_tokens: int, decode_only: bool) -> tuple[float, float]:
+def speeds(decode_tokens: int, options: argparse.Namespace) -> tuple[float, float]:
     """Tokens a second in prefill, and in decode."""
-    began = time.perf_counter()
-    prefill = math.nan if decode_only else PREFILL_TOKENS / (_system.token_times(prompt(PREFILL_TOKENS), 1)[0] - began)
-    times = _system.token_times(prompt(DECODE_PROMPT_TOKENS), decode_tokens + 1)
+    skipped = options.decode_only or options.cached
+    prefill = math.nan if skipped else PREFILL_TOKENS / _system.token_times(prompt(PREFILL_TOKENS), 1)[0]
+    times = _system.token_times(prompt(options.cached + DECODE_PROMPT_TOKENS), decode_tokens + 1, options.cached)
     return prefill, decode_tokens / (times[-1] - times[0])
+
+
+def remarks(prefill: float, decode: float) -> list[str]:
+    return _system.remarks(prefill, decode)
 
 
 def main() -> None:
@@ -127,9 +183,11 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--gguf", help="the same model as a GGUF file; without it llama.cpp is left out")
     parser.add_argument("--precision", default="int4")
+    parser.add_argument("--kv-cache", default="auto")
+    parser.add_argument("--cached", type=int, default=0, help="tokens in the cache before decoding")
     parser.add_argument("--budget", help="as in 1.5GiB")
     parser.add_argument("--decode-only", action="store_true")
-    parser.add_argument("--no-bitsandbytes", action="store_true")
+    parser.add_argument("--bitsandbytes", action="store_true", help="time its NF4 too")
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
@@ -138,17 +196,14 @@ def main() -> None:
     for flash_attn in (False, True) if options.gguf else ():  # either can be the faster
         name = f"llama.cpp, flash attention {'on' if flash_attn else 'off'}"
         systems[name] = LlamaCpp, argparse.Namespace(**vars(options), flash_attn=flash_attn), 64
-    if not options.no_bitsandbytes:
+    if options.bitsandbytes:
         systems["bitsandbytes NF4"] = BitsAndBytes, options, 8
     if options.budget:
         systems["accelerate, disk offload"] = Accelerate, options, 8
     workers = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in systems}
     loads = {name: workers[name].submit(start, *system[:2]).result() for name, system in systems.items()}
     rounds = [
-        {
-            name: workers[name].submit(speeds, system[2], options.decode_only).result()
-            for name, system in systems.items()
-        }
+        {name: workers[name].submit(speeds, system[2], options).result() for name, system in systems.items()}
         for _ in range(options.rounds)
     ]
 
@@ -158,8 +213,10 @@ def main() -> None:
     for name, (prefill, decode) in medians.items():
         figures = f"{prefill:.1f}", f"{ours[0] / prefill:.2f}", f"{decode:.2f}", f"{ours[1] / decode:.2f}"
         table.add_row(name, f"{loads[name][0]:.1f}", f"{loads[name][1]:,.0f}", *figures)
-        workers[name].shutdown()
     Console(width=120).print(table)
+    print(*next(iter(workers.values())).submit(remarks, *ours).result(), sep="\n")
+    for worker in workers.values():
+        worker.shutdown()
 
 
 if __name__ == "__main__":

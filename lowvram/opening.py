@@ -13,6 +13,7 @@ from lowvram.loading.architecture import leave_out_towers
 from lowvram.loading.binding import bind
 from lowvram.loading.checkpoint import open_checkpoint, weight_files
 from lowvram.loading.deferred import Deferred
+from lowvram.loading.drawn import drawn_tensors
 from lowvram.planning.provenance import Provenance
 from lowvram.planning.tensors import list_weights
 from lowvram.saved.reading import MappedFile, Shards, open_saved
@@ -32,14 +33,16 @@ class Opened:
 def opened(found: Survey, dtype: torch.dtype) -> Iterator[Opened]:
     skeleton, shards = found.architecture.skeleton, Shards()
     with ExitStack() as held:
-        if found.manifest:
+        if found.random_weights:
+            tensors, files = drawn_tensors(skeleton), list[Path]()
+        elif found.manifest:
             tensors, files = held.enter_context(open_saved(found.source, found.manifest, shards))
         else:
             files = weight_files(found.source)
             tensors = held.enter_context(open_checkpoint(files))
         if found.scheme:
             tensors = found.scheme.as_floats(tensors, skeleton)
-        exact = dict(tensors) if found.manifest else {}
+        exact = dict(tensors) if found.manifest or found.random_weights else {}
         changes = [merging.Changes(one, held.enter_context(open_checkpoint([one.file]))) for one in found.adapters]
         for change in changes:
             tensors, exact = change.before_binding(tensors, exact, skeleton)

@@ -42,6 +42,7 @@ class Survey:
     manifest: Manifest | None = None  # if lowvram saved it
     scheme: Scheme | None = None  # if another tool quantized it
     adapters: tuple[Adapter, ...] = ()
+    random_weights: bool = False  # only the config is read
 
     @property
     def name(self) -> str:
@@ -77,11 +78,13 @@ def survey(model_id: str | os.PathLike[str], arguments: dict[str, Any]) -> Surve
 
     options, request, hub = parse_options(**take(Options)), Request(**take(Request)), HubOptions(**take(HubOptions))
     trusted, adapter = left.pop("trust_remote_code", False) is True, left.pop("adapter", None)
-    passages = calibration_passages(left.pop("calibration", "auto"))
+    passages, drawn = calibration_passages(left.pop("calibration", "auto")), left.pop("random_weights", False) is True
     options = translate(options, left)
     recipe, source = read_recipe(options.recipe), find_source(model_id, hub, trusted, adapter)
     settings, adapters = take_quantization(source.config_fields()), tuple(map(read_adapter, source.adapters))
-    if is_stamp(settings):
+    if drawn:
+        manifest, scheme, passages = None, None, ()
+    elif is_stamp(settings):
         manifest, scheme = _read_save(source, settings), None
         request = replace(request, text_only=request.text_only or manifest.text_only)
     else:
@@ -91,7 +94,9 @@ def survey(model_id: str | os.PathLike[str], arguments: dict[str, Any]) -> Surve
     if manifest or scheme:
         provenance = (manifest or scheme).provenance(footprint.weights)  # type: ignore[union-attr]
         footprint = replace(footprint, provenance=provenance)
-    return Survey(options, recipe, request, source, architecture, footprint, passages, manifest, scheme, adapters)
+    return Survey(
+        options, recipe, request, source, architecture, footprint, passages, manifest, scheme, adapters, drawn
+    )
 
 
 def _read_save(source: Source, stamp: dict[str, Any]) -> Manifest:

@@ -31,11 +31,6 @@ class Panel(Tile):
     def _item(self, item: int, channel: int) -> int:
         return (item * self.channels.stop + channel) * 4
 
-    def _room(self, size: int) -> ir.Value:
-        return self.v.builder.ptrtoint(
-            cgutils.alloca_once(self.v.builder, self.v.floats, size // self.v.isa.lanes // 4), I64
-        )
-
     def emit_for(self, rows: ir.Value, at: Operands) -> None:
         """`rows` is a multiple of `self.rows`."""
         v, b, width = self.v, self.v.builder, self.channels.stop
@@ -44,7 +39,7 @@ class Panel(Tile):
             self._room(MOST_ROWS * WORDS),
             2 * self.stored_bits * WORDS,
         )
-        cgutils.memset(b, b.inttoptr(totals, F32.as_pointer()), b.mul(rows, I64(WORDS)), 0)
+        self._clear(totals, b.mul(rows, I64(WORDS)))
         with cgutils.for_range_slice(b, I64(0), at.spans, I64(SPANS)) as (first, _):
             spans = v.call("llvm.smin.i64", I64, b.sub(at.spans, first), I64(SPANS))
             upcoming = cgutils.alloca_once_value(b, v.advance(at.codes, b.add(first, spans), stored))

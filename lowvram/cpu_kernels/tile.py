@@ -1,6 +1,7 @@
 """The innermost matmul: one to four rows times one block of 64 channels, which it reads once and in order."""
 
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -35,7 +36,7 @@ class Strip(NamedTuple):
 
     codes: ir.Value
     scales: ir.Value
-    totals: ir.Value  # fp32 [parts, rows, 64]
+    totals: ir.Value  # fp32 [rows, parts, 64]
     records: list[ir.Value]
 
 
@@ -67,9 +68,8 @@ class Tile:
 
     def emit(self, at: Operands) -> None:
         v, b, width = self.v, self.v.builder, self.channels.stop
-        slots = cgutils.alloca_once(b, v.floats, self.parts * self.rows * 64 // v.isa.lanes)
-        totals = b.ptrtoint(slots, I64)
-        cgutils.memset(b, slots, I64(self.parts * self.rows * WORDS), 0)
+        size = self.rows * self.parts * WORDS
+        self._clear(totals := self._room(size), I64(size))
         with cgutils.for_range(b, at.spans) as span:
             codes = v.advance(at.codes, span.index, 2 * self.stored_bits * WORDS)
             scales = v.advance(at.scales, span.index, self.parts * ENTRIES)
@@ -83,13 +83,25 @@ class Tile:
                 )
                 (self._strip_int8 if self.bits == 8 else self._strip_grid)(Strip._make([*moved, records]))
         for row in range(self.rows):
-            out = b.add(at.out, v.load(at.out_offsets, 8 * row, I64))
-            for offset in range(0, WORDS, 4 * v.isa.lanes):
-                y = constant(v.floats, 0.0)
-                for part in range(self.parts):
-                    total = v.load(totals, (part * self.rows + row) * WORDS + offset, v.floats)
-                    y = v.fma(total, v.load(at.steps, part * WORDS + offset, v.floats), y)
-                v.store(y, out, offset)
+            self._write(at, I64(row), totals)
+
+    def _room(self, size: int) -> ir.Value:
+        """The address of so many bytes on the stack."""
+        slots = cgutils.alloca_once(self.v.builder, self.v.floats, size // (4 * self.v.isa.lanes))
+        return self.v.builder.ptrtoint(slots, I64)
+
+    def _clear(self, totals: ir.Value, size: ir.Value) -> None:
+        cgutils.memset(self.v.builder, self.v.builder.inttoptr(totals, F32.as_pointer()), size, 0)
+
+    def _write(self, at: Operands, row: ir.Value, totals: ir.Value) -> None:
+        v = self.v
+        out = v.builder.add(at.out, v.load(v.advance(at.out_offsets, row, 8), 0, I64))
+        for offset in range(0, WORDS, 4 * v.isa.lanes):
+            y = constant(v.floats, 0.0)
+            for part in range(self.parts):
+                total = v.load(v.advance(totals, row, self.parts * WORDS), part * WORDS + offset, v.floats)
+                y = v.fma(total, v.load(at.steps, part * WORDS + offset, v.floats), y)
+            v.store(y, out, offset)
 
     def _word(self, at: Strip, index: int, channel: int, prefetch: bool = True) -> ir.Value:
         offset = index * WORDS + 4 * channel
@@ -102,7 +114,7 @@ class Tile:
         return v.builder.zext(v.load(at.scales, group * ENTRIES + 2 * channel, ir.VectorType(I16, v.isa.lanes)), v.ints)
 
     def _accumulate(self, at: Strip, part: int, row: int, channel: int, integers: ir.Value, factor: ir.Value) -> None:
-        v, offset = self.v, (part * self.rows + row) * WORDS + 4 * channel
+        v, offset = self.v, (row * self.parts + part) * WORDS + 4 * channel
         total = v.fma(v.builder.sitofp(integers, v.floats), factor, v.load(at.totals, offset, v.floats))
         v.store(total, at.totals, offset)
 
@@ -120,21 +132,38 @@ class Tile:
                 halves[nibble] = v.builder.or_(halves[nibble], v.mask(moved, 0x01010101 << bit))
         return halves
 
+    def _scale(self, at: Strip, group: int, channel: int) -> ir.Value:
+        return self.v.as_scale(self.v.mask(self._entries(at, group, channel), 255))
+
+    def _pairs(self, at: Strip, channel: int) -> list[ir.Value]:
+        """For both groups, in 16 bits each: the centres m, and s times the offset that codes are stored with."""
+        v, b = self.v, self.v.builder
+        both = b.or_(self._entries(at, 0, channel), v.left(self._entries(at, 1, channel), 16))
+        return [b.bitcast(v.halves(both, v.shorts)[1], v.ints), v.left(v.mask(both, 0x00FF00FF), self.bits - 1)]
+
+    @property
+    def _starts_offset(self) -> bool:
+        """Whether sums can start from what takes the codes' offset away."""
+        return self.bits == 4 or self.v.wide_nibble_sums
+
     def _add_group(self, at: Strip, group: int, scaled: Cells) -> None:
-        """Adds s times the sum of code * x over 32 k. In int4 the sums start from what takes the offset of 8 away."""
+        """Adds s times the sum of code * x over 32 k."""
         v, zero = self.v, constant(self.v.ints, 0)
         words = 4 if v.wide_nibble_sums else 2 ** (6 - self.bits)  # that are summed before they must be widened
         for first in range(0, 4, words):
-            starts = [v.broadcast(record, STARTS_AT + 4 * group) if self.bits == 4 else zero for record in at.records]
+            starts = [
+                v.left(v.broadcast(record, STARTS_AT + 4 * group), self.bits - 4) if self._starts_offset else zero
+                for record in at.records
+            ]
             dots = {(row, channel): start for row, start in enumerate(starts) for channel in self.channels}
-            for index in range(first, first + words):
-                for channel in self.channels:
-                    for nibble, codes in enumerate(self._codes(at, group, index, channel)):
-                        for row, record in enumerate(at.records):
-                            x = v.broadcast(record, 32 * group + 8 * index + 4 * nibble)
-                            dots[row, channel] = v.add_nibble_products(dots[row, channel], codes, x)
+            for index, start in product(range(first, first + words), self.channels[::2]):
+                pair = {channel: self._codes(at, group, index, channel) for channel in (start, start + v.isa.lanes)}
+                for nibble, (row, record) in product(range(2), enumerate(at.records)):
+                    x = v.broadcast(record, 32 * group + 8 * index + 4 * nibble)
+                    for channel, codes in pair.items():
+                        dots[row, channel] = v.add_nibble_products(dots[row, channel], codes[nibble], x)
             for (row, channel), dot in dots.items():
-                s = v.as_scale(v.mask(self._entries(at, group, channel), 255))
+                s = self._scale(at, group, channel)
                 scaled[row, channel] = v.add_scaled_nibble_sums(scaled.get((row, channel)), dot, s, self.bits == 4)
 
     def _strip_grid(self, at: Strip) -> None:
@@ -144,17 +173,13 @@ class Tile:
         for group in range(2):
             self._add_group(at, group, scaled)
         for channel in self.channels:
-            both = b.or_(self._entries(at, 0, channel), v.left(self._entries(at, 1, channel), 16))
-            _, centres = v.halves(both, v.shorts)
+            centres, offsets = self._pairs(at, channel)
             for row, record in enumerate(at.records):
-                x_scale = v.broadcast(record, SCALE_AT[4], F32)
-                sums = v.broadcast(record, SUMS_AT)
-                centred = v.add_short_products(None, centres, sums)
-                if self.bits > 4:
-                    offsets = v.left(v.add_short_products(None, v.mask(both, 0x00FF00FF), sums), self.bits - 1)
-                    scaled[row, channel] = b.sub(scaled[row, channel], offsets)
+                x_scale, sums = v.broadcast(record, SCALE_AT[4], F32), v.broadcast(record, SUMS_AT)
+                if not self._starts_offset:
+                    scaled[row, channel] = b.sub(scaled[row, channel], v.add_short_products(None, offsets, sums))
                 self._accumulate(at, 0, row, channel, scaled[row, channel], x_scale)
-                self._accumulate(at, 1, row, channel, centred, x_scale)
+                self._accumulate(at, 1, row, channel, v.add_short_products(None, centres, sums), x_scale)
 
     def _strip_int8(self, at: Strip) -> None:
         """Codes widen to 16 bits, even and odd k apart. A span's sum is at most 64 * 127 * 32767, within 32 bits."""

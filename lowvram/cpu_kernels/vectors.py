@@ -132,13 +132,13 @@ class Vectors:
     def add_short_products(self, total: ir.Value | None, u: ir.Value, v: ir.Value) -> ir.Value:
         """In each lane, total plus the products of its two signed 16-bit halves."""
         b = self.builder
-        if self.isa is AVX512_VNNI:
-            start = constant(self.ints, 0) if total is None else total
+        if self.isa is AVX512_VNNI and total is not None:
             return self.call(
-                "llvm.x86.avx512.vpdpwssd.512", self.ints, start, *(b.bitcast(t, self.ints) for t in (u, v))
+                "llvm.x86.avx512.vpdpwssd.512", self.ints, total, *(b.bitcast(t, self.ints) for t in (u, v))
             )
-        if self.isa is AVX2:
-            products = self.call("llvm.x86.avx2.pmadd.wd", self.ints, *(b.bitcast(t, self.shorts) for t in (u, v)))
+        if self.isa is not PORTABLE:
+            name = "llvm.x86.avx2.pmadd.wd" if self.isa is AVX2 else "llvm.x86.avx512.pmaddw.d.512"
+            products = self.call(name, self.ints, *(b.bitcast(t, self.shorts) for t in (u, v)))
         else:
             products = b.add(*map(b.mul, self.halves(u, self.ints), self.halves(v, self.ints)))
         return products if total is None else self._in_order(b.add(total, products))
@@ -181,4 +181,4 @@ class Vectors:
         """Hides a running sum from LLVM, which would else compute all products first, and spill them."""
         if self.isa is not AVX2:
             return total
-        return self.builder.asm(ir.FunctionType(total.type, [total.type]), "", "=x,0", [total], side_effect=True)
+        return self.builder.asm(ir.FunctionType(total.type, [total.type]), "", "=v,0", [total], side_effect=True)

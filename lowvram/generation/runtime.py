@@ -28,6 +28,12 @@ def _cache_in(arguments: dict[str, Any]) -> Any:
     return next((value for value in arguments.values() if isinstance(value, Cache)), None)
 
 
+def _check_files(model: Any) -> None:
+    """Reading a mapped file that has been cut short would kill the process."""
+    for file in getattr(model, "lowvram_mapped", ()):
+        file.check()
+
+
 class Runtime:
     """It holds no reference to the model, which is handed to each of its methods."""
 
@@ -86,6 +92,8 @@ class Runtime:
     def call(self, model: Any, *args: Any, **inputs: Any) -> Any:
         """In place of `_call_impl`, which runs the hooks and the forward pass."""
         decoder = inputs.pop(DECODER, None)
+        if decoder:
+            _check_files(model)
         try:
             output = decoder.step(model, inputs, _cache_in(inputs)) if decoder and not args else None
         except UnsuitedError as error:
@@ -104,6 +112,7 @@ class Runtime:
     def before(self, model: Any, args: tuple, inputs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
         if torch.compiler.is_compiling():
             return None
+        _check_files(model)
         if len(self.plan.devices) > 1:
             args, inputs = moved((args, inputs), model.device)
         cache, shape = _cache_in(inputs), prefill.prompt_shape(inputs)

@@ -1,5 +1,6 @@
 """Estimates of a layout's speed, from the bytes that each token reads and the arithmetic of a prompt."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -54,6 +55,15 @@ def _step(needs: Needs, places: Mapping[Unit, str], devices: Mapping[str, Device
         seconds += needs.cache(unit, Job(cached, rows, rows)) / device.bandwidth
         seconds += (REPLAYED_LAYER_SECONDS if replayed else EAGER_LAYER_SECONDS) * (unit.kind is Kind.LAYER)
     return seconds
+
+
+def bytes_read(needs: Needs, places: Mapping[Unit, str], rows: int, cached: int) -> dict[str, float]:
+    """In a decoding step, by the device that reads them."""
+    read = defaultdict[str, float](float)
+    for unit, place in (pair for pair in places.items() if pair[0].kind is not Kind.TOWER):
+        weights = needs.weights(unit, place in IN_RAM) * _used_share(needs, unit, rows)
+        read["cpu" if place in IN_RAM else place] += weights + needs.cache(unit, Job(cached, rows, rows))
+    return read
 
 
 def estimate(layout: Layout, devices: Mapping[str, Device]) -> tuple[float, float]:

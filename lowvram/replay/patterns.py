@@ -128,7 +128,8 @@ def find_norm(graph: Graph, node: n.Node) -> tuple[Norm, n.View] | None:
     x, squared = (cast.args[0] if (cast := graph.maker(one, CAST)) else one for one in (x, square.args[0]))
     if not same(x, squared):
         return None
-    gains, found = None, None
+    gains: tuple[n.Constant, bool] | None = None
+    found = None
     while True:
         if is_dense(out) and _sizes(out) == _sizes(x):
             weights, plus_one = gains or (None, False)

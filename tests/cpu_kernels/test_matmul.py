@@ -32,26 +32,33 @@ def test_kernels_agree_with_the_reference(case):
 
 @each_format
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_sums_do_not_overflow(format, sign):
+@pytest.mark.parametrize("rows", [7, 20])
+def test_the_largest_sums_do_not_overflow(format, sign, rows):
     values = torch.ones(64, 256)
     values[:32, ::32] = -1
     values[32:, 1::32] = 3
-    weight, x = pack(torch.cat([values, -values]), format), sign * torch.ones(7, 256)
+    weight, x = pack(torch.cat([values, -values]), format), sign * torch.ones(rows, 256)
     assert error(matmul.linear(x, weight), reference.linear(x, weight)) < 1e-5
 
 
 @each_format
-def test_a_row_does_not_depend_on_the_others(format):
-    weight, x = pack(torch.randn(100, 200), format), torch.randn(7, 200) * torch.logspace(-20, 20, 7)[:, None]
-    assert torch.equal(matmul.linear(x, weight), torch.cat([matmul.linear(row[None], weight) for row in x]))
+@pytest.mark.parametrize("rows", [7, 20])
+def test_a_row_does_not_depend_on_the_others(format, rows):
+    weight, x = pack(torch.randn(100, 200), format), torch.randn(rows, 200) * torch.logspace(-20, 20, rows)[:, None]
+    together, alone = matmul.linear(x, weight), torch.cat([matmul.linear(row[None], weight) for row in x])
+    assert torch.equal(together, alone) if rows < 16 else max(map(error, together, alone)) < 1e-5
+    assert torch.equal(matmul.linear(x[:1].expand(rows, -1), weight)[0], together[0])
 
 
 @each_format
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_a_non_finite_input_shows_in_its_row_only(format, bad):
-    x = torch.randn(3, 200)
+@pytest.mark.parametrize("rows", [3, 20])
+def test_a_non_finite_input_shows_in_its_row_only(format, bad, rows):
+    x = torch.randn(rows, 200)
     x[1, 77] = bad
-    assert matmul.linear(x, pack(torch.randn(100, 200), format)).isfinite().sum(1).tolist() == [100, 0, 100]
+    assert matmul.linear(x, pack(torch.randn(100, 200), format)).isfinite().sum(1).tolist() == [100, 0] + [100] * (
+        rows - 2
+    )
 
 
 @pytest.mark.parametrize("index", [-1, 3])

@@ -1,0 +1,44 @@
+"""Clocks for `lowvram bench` and the benchmarks."""
+
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowvram.weights.pages import allocate
+
+READ_BYTES = 2**29  # several times the largest caches
+
+
+def random_prompt(model: Any, rows: int, length: int, seed: int = 0) -> Tensor:
+    """From the middle of the vocabulary, where there are no special tokens."""
+    size = model.get_input_embeddings().weight.shape[0]
+    ids = torch.randint(size // 8, size // 2, (rows, length), generator=torch.Generator().manual_seed(seed))
+    return ids.to(model.device)
+
+
+def token_times(model: Any, ids: Tensor, count: int, **options: Any) -> list[float]:
+    """Seconds from a call of plain `generate` to each of its tokens."""
+    times = []
+
+    def clock(tokens: Tensor, *_: Any, **__: Any) -> Tensor:
+        tokens[0, -1].item()  # waits for a card
+        times.append(time.perf_counter() - began)
+        return tokens.new_zeros(len(tokens), dtype=torch.bool)
+
+    settings = {"max_new_tokens": count, "eos_token_id": [], "do_sample": False, "stopping_criteria": [clock]}
+    mask, began = torch.ones_like(ids), time.perf_counter()
+    model.generate(ids, attention_mask=mask, **settings | options)
+    return times
+
+
+def read_bandwidth(device: torch.device, most_bytes: int = READ_BYTES) -> float:
+    """Bytes a second in the fastest of several plain reads of memory."""
+    values, times = allocate((min(READ_BYTES, most_bytes) // 8, 2), torch.float32, device).fill_(0), []
+    halves, repeats = values.view(2, -1), 1 if values.is_cpu else 16
+    for read in (values.sum, values.amax, lambda: halves[0].dot(halves[1])) * 4:
+        began = time.perf_counter()
+        [read() for _ in range(repeats)][-1].item()
+        times.append((time.perf_counter() - began) / repeats)
+    return values.nbytes / min(times)
