@@ -39,7 +39,7 @@ def _on_grid(w: Tensor, low: Tensor, high: Tensor, spacing: Tensor, bits: int) -
 
 def _on_table(w: Tensor, spacing: Tensor) -> Words:
     s, a = _scales(spacing)
-    unit, sizes = (a * s)[..., None], w.new_tensor(MXFP4_CODES[:8]) - 16
+    unit, sizes = (a * s)[..., None], torch.tensor(MXFP4_CODES[:8]).to(w) - 16
     codes = torch.bucketize(w.abs() / unit, (sizes[1:] + sizes[:-1]) / 2) + 8 * (w < 0)
     return encode_on((codes - 8) * unit, Grid(s, torch.zeros_like(s), a, a), 4)  # which stores the codes as they are
 

@@ -91,7 +91,7 @@ def _decode_grid(words: Words, bits: int, table: bool = False) -> Tensor:
     for bit in range(4, bits):
         halves |= ((groups[..., bit, None, None] >> _plane_shifts(groups)) & 0x01010101) << bit
     codes = halves.contiguous().view(torch.int8).view(*words.scales.shape, 32)
-    codes = words.steps.new_tensor(MXFP4_CODES)[codes.int()] if table else codes.float()
+    codes = torch.tensor(MXFP4_CODES).to(words.steps)[codes.int()] if table else codes.float()
     scale = words.steps[:, :1] * (words.scales & 255)
     centre = words.steps[:, 1:] * (words.scales >> 8)
     return codes.sub_(2 ** (bits + table - 1)).mul_(scale[..., None]).add_(centre[..., None])
@@ -106,7 +106,7 @@ def _encode_mxfp4(w: Tensor) -> Words:
     fraction, exponent = (w.abs().amax(-1) / 12).clamp_min(128 * SMALLEST_STEP).frexp()
     scale = torch.ones_like(fraction).ldexp(exponent - (fraction == 0.5).int())
     a = scale.amax(1, keepdim=True) / 128
-    s, sizes = (scale / a).clamp_min(1), w.new_tensor(MXFP4_CODES[:8]) - 16
+    s, sizes = (scale / a).clamp_min(1), torch.tensor(MXFP4_CODES[:8]).to(w) - 16
     codes = torch.bucketize(w.abs().div_((a * s)[..., None]), (sizes[1:] + sizes[:-1]) / 2, out_int32=True)
     return _words(codes.add_(w < 0, alpha=8), Grid(s, torch.zeros_like(s), a, a), 4)
 

@@ -160,7 +160,7 @@ def test_beams_padding_and_inputs_in_ram_work_over_two_cards(two_cards):
 
 
 def test_a_save_goes_from_cards_to_a_card_and_ram(two_cards, tmp_path):
-    model, ids = two_cards[0], prompt(20)
+    model, ids = lowvram.load(two_cards[0], **OPTIONS, max_memory=two_cards[1]), prompt(20)
     model.save_pretrained(tmp_path)
     size = least_size(tmp_path, 1, lambda plan: layers_on_cards(plan) >= 2)
     again = lowvram.load(tmp_path, **OPTIONS, max_memory=limits(1, size))
