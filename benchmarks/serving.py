@@ -2,7 +2,7 @@
 
     python -m benchmarks.serving HuggingFaceTB/SmolLM2-1.7B-Instruct --gguf Q4_0.gguf --llama-server llama-server
 
-All servers are up at once, and take turns. Each client streams one greedy answer to a prompt that no server has seen.
+The servers take turns, with the others suspended. Each client streams one greedy answer to a prompt that is new to it.
 Tokens a second are all answers' tokens over the whole time, with the reading of the prompts. Medians are reported.
 """
 
@@ -45,6 +45,7 @@ def main() -> None:
     parser.add_argument("--gguf", help="the same model as a GGUF file; without it llama.cpp is left out")
     parser.add_argument("--llama-server", default="llama-server", help="llama.cpp's program")
     parser.add_argument("--no-transformers", action="store_true")
+    parser.add_argument("--transformers-dtype", default="auto", help="float32 is faster on a CPU without bfloat16")
     parser.add_argument("--precision", default="int4")
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=128)
@@ -58,28 +59,26 @@ def main() -> None:
     if options.gguf:
         flags = f"--parallel {clients} --ctx-size {clients * context} --threads {psutil.cpu_count(logical=False)}"
         commands["llama.cpp"] = [options.llama_server, "--model", options.gguf, *flags.split()]
-    if not options.no_transformers:  # on a CPU without 16-bit arithmetic, float32 is its faster type
-        flags = "--continuous-batching --dtype float32 --device cpu --cb-block-size 32 --cb-max-batch-tokens 512"
-        flags += f" --cb-num-blocks {clients * context // 16}"
-        commands["transformers serve"] = [
-            sys.executable,
-            "-m",
-            "transformers.cli.transformers",
-            "serve",
-            model,
-            *flags.split(),
-        ]
+    if not options.no_transformers:
+        flags = f"--continuous-batching --dtype {options.transformers_dtype} --cb-max-batch-tokens 512"
+        flags += f" --cb-block-size 32 --cb-num-blocks {clients * context // 16}"
+        command = f"-m transformers.cli.transformers serve {flags}"
+        commands["transformers serve"] = [sys.executable, *command.split(), model]
 
     results: dict[str, list[tuple[float, ...]]] = {name: [] for name in commands}
     numbers = {name: count() for name in commands}
     with ExitStack() as stack:
-        ports = {name: stack.enter_context(started(command))[0] for name, command in commands.items()}
-        for name, port in ports.items():
-            measure(port, model, 1, 4, numbers[name])
+        servers = {}
+        for name, command in commands.items():
+            port, server = servers[name] = stack.enter_context(started(command))
+            measure(port, model, clients, 4, numbers[name])
+            server.suspend()
         for index in range(options.rounds):
-            for name, port in ports.items():
+            for name, (port, server) in servers.items():
                 if name != "transformers serve" or index < (options.transformers_rounds or options.rounds):
+                    server.resume()
                     one, many = (measure(port, model, size, options.tokens, numbers[name]) for size in (1, clients))
+                    server.suspend()
                     results[name].append((one[0], many[0], many[0] / one[0], one[1], many[1]))
     many = f"{clients} clients"
     table = Table(
