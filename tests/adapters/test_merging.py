@@ -25,6 +25,7 @@ KINDS = {
     "conv1d": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
     "dora on conv1d": ("gpt2", {"target_modules": ["c_attn"], "fan_in_fan_out": True, "use_dora": True}),
     "embedding": ("llama", {"target_modules": ["embed_tokens"]}),
+    "dora on an embedding": ("llama", {"target_modules": ["embed_tokens"], "use_dora": True}),
     "tied head": ("llama-tied", {"target_modules": ["lm_head"]}),
     "saved modules": ("llama-tied", ALL | {"modules_to_save": ["embed_tokens", "norm"]}),
     "tokens": ("llama-tied", {"target_modules": ["q_proj"], "trainable_token_indices": [178, 49, 3]}),

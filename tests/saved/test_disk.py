@@ -66,6 +66,8 @@ def test_a_mapped_file_that_is_written_into_stops_the_model_and_not_the_process(
     (file,) = out.glob("*.safetensors")
     file.write_bytes(b"")
     with pytest.raises(LowVramError, match=f"{file.name} was written to"):
+        tiny.logits(mapped)
+    with pytest.raises(LowVramError, match="was written to"):
         mapped.save_pretrained(out.with_name("other"))
 
 
