@@ -2,15 +2,17 @@
 
     python -m benchmarks.imported HuggingFaceTB/SmolLM2-135M-Instruct wikitext-2-test.txt bnb-nf4 awq-int4
 
-lowvram's side is a whole load with default options, on the real kernels. `other_tools.py` lists the names.
+lowvram's side is a whole load with default options. It runs once on plain torch, with activations in float as on a GPU,
+and once on the CPU kernels, which round them. `other_tools.py` lists the names.
 """
 
 import argparse
+import os
 import tempfile
-import time
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import transformers
 
@@ -24,13 +26,14 @@ def row(name: str, source: Path, original: Reference, work: Path) -> str:
     theirs, own = make(name, source, work / "checkpoint"), Reference(original.windows, work)
     own.record(theirs)
     first_loss = original.score(lambda window: predictions(theirs, window)[0]).kl_divergence
-    began = time.perf_counter()
     with warnings.catch_warnings(action="ignore"):
         model = lowvram.load(work / "checkpoint", progress=False)
-    seconds, plan = time.perf_counter() - began, model.lowvram_plan
+    plan = model.lowvram_plan
     added = own.score(partial(logits_in_chunks, model)).kl_divergence
+    with mock.patch.dict(os.environ, LOWVRAM_KERNELS="torch"):
+        by_weights = own.score(lambda window: predictions(model, window)[0]).kl_divergence
     codes = "rounded again" if any("second time" in warning for warning in plan.warnings) else "kept"
-    return f"| {name} | {codes} | {plan.bits_per_weight:.2f} | {added:.4f} | {first_loss:.4f} | {seconds:.1f} |"
+    return f"| {name} | {codes} | {plan.bits_per_weight:.2f} | {by_weights:.4f} | {added:.4f} | {first_loss:.4f} |"
 
 
 def main() -> None:
@@ -43,7 +46,7 @@ def main() -> None:
     source = Path(transformers.utils.cached_file(options.model, "model.safetensors")).parent
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     windows = cut_windows(tokenizer, options.text.read_text(), options.windows, WINDOW_TOKENS)
-    print("| Checkpoint | Codes | Bits a weight | KL from the tool's | The tool's KL from the source | Load s |")
+    print("| Checkpoint | Codes | Bits a weight | KL, torch | KL, kernels | The tool's KL from the source |")
     with tempfile.TemporaryDirectory() as folder:
         (original := Reference(windows, Path(folder))).record(float_model(source, {}))
         for name in options.names:

@@ -83,8 +83,9 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--tokens", type=int, default=256, help="in a step")
+    parser.add_argument("--compute", nargs="+", default=["bfloat16", "float32"], help="bitsandbytes' types")
     options = parser.parse_args()
-    systems = {"lowvram int4": "lowvram"} | {f"bitsandbytes NF4, {kind}": kind for kind in ("bfloat16", "float32")}
+    systems = {"lowvram int4": "lowvram"} | {f"bitsandbytes NF4, {kind}": kind for kind in options.compute}
     workers = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in systems}
 
     def each(function, *arguments) -> dict:

@@ -19,6 +19,7 @@ from lowvram.planning.plan import Plan
 from lowvram.saved.writing import take_over_saving
 from lowvram.weights import experts
 from lowvram.weights.backends import backend
+from lowvram.weights.pages import watch_for_training
 from lowvram.weights.tensor import PackedTensor
 
 
@@ -99,6 +100,7 @@ def finish(model: Any, footprint: Footprint, plan: Plan, our_attention: bool) ->
     if isinstance(model, PreTrainedModel):
         attach(model, footprint, plan)
         vocabulary.attach(model)
+        watch_for_training(model)
     if plan.formats:
         model.hf_quantizer = Quantizer()
         # By this PEFT knows a quantized model of any width. The flag for 4 bits would make transformers import

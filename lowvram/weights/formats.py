@@ -86,15 +86,17 @@ def _plane_shifts(like: Tensor) -> Tensor:
 
 
 def _decode_grid(words: Words, bits: int, table: bool = False) -> Tensor:
-    groups = words.codes.unflatten(1, (-1, bits))
-    halves = torch.stack([groups[..., :4], groups[..., :4] >> 4], -1) & 0x0F0F0F0F
+    """With the rows innermost, as they are stored: every step then runs along them, several times as fast."""
+    (groups, scales, (a, b)), shifts = (part.T for part in words), _plane_shifts(words.codes)
+    groups = groups.unflatten(0, (-1, bits, 1))
+    starts = (8 * shifts[:, 0] + shifts[:1].T).reshape(8, 1)  # of the nibbles, by their inputs
+    codes = (groups[:, :4] >> starts).bitwise_and_(15)  # [groups, word, input, rows]
     for bit in range(4, bits):
-        halves |= ((groups[..., bit, None, None] >> _plane_shifts(groups)) & 0x01010101) << bit
-    codes = halves.contiguous().view(torch.int8).view(*words.scales.shape, 32)
-    codes = torch.tensor(MXFP4_CODES).to(words.steps)[codes.int()] if table else codes.float()
-    scale = words.steps[:, :1] * (words.scales & 255)
-    centre = words.steps[:, 1:] * (words.scales >> 8)
-    return codes.sub_(2 ** (bits + table - 1)).mul_(scale[..., None]).add_(centre[..., None])
+        codes |= (groups[:, bit, None] >> starts + shifts[:, :1, None]).bitwise_and_(1).bitwise_left_shift_(bit)
+    codes = codes.flatten(1, 2)
+    codes = torch.tensor(MXFP4_CODES).to(a)[codes] if table else codes.float()
+    scale, centre = a * (scales & 255), b * (scales >> 8)
+    return codes.sub_(2 ** (bits + table - 1)).mul_(scale[:, None]).add_(centre[:, None]).permute(2, 0, 1)
 
 
 def _encode_plainly(w: Tensor, bits: int) -> Words:
@@ -128,8 +130,10 @@ def encode_int8_on(w: Tensor, scale: Tensor, a: Tensor) -> Words:
 
 
 def _decode_int8(words: Words) -> Tensor:
-    codes = words.codes.contiguous().view(torch.int8).view(*words.scales.shape, 64).float()
-    return codes.mul_((words.steps * words.scales.view(torch.bfloat16))[..., None])
+    codes, scales, steps = (part.T for part in words)
+    to_top = 24 - 8 * torch.arange(4, dtype=torch.int32, device=codes.device)[:, None]
+    values = (codes[:, None] << to_top).bitwise_right_shift_(24).float().reshape(len(scales), 64, codes.shape[1])
+    return values.mul_((steps * scales.view(torch.bfloat16))[:, None]).permute(2, 0, 1)
 
 
 INT4, INT5, INT6 = (

@@ -26,7 +26,7 @@ def _backend_for(x: Tensor, weight: Packed) -> Backend:
     if x.shape[-1] != weight.k:
         raise PackedWeightError(f"An input of shape {tuple(x.shape)} does not suit a weight with {weight.k} inputs.")
     if x.is_cpu and x.numel() > 8 * weight.k:  # a prompt
-        curb_heap()
+        curb_heap(x.nbytes // weight.k * weight.n)
     if x.dtype in _KERNEL_DTYPES:
         return backend(device)
     if x.dtype != torch.float64:
@@ -61,9 +61,15 @@ def _keep_weight(ctx: torch.autograd.function.FunctionCtx, inputs: tuple, output
     ctx.weight = Packed(*inputs[1:7])  # type: ignore[attr-defined]
 
 
+def _backward(y: Tensor, weight: Packed) -> Tensor:
+    """A CPU with bfloat16 units multiplies in that type, as QLoRA does. It is finer than the kernels' forward pass."""
+    halves = y.is_cpu and y.dtype in _KERNEL_DTYPES and torch.cpu._is_avx512_bf16_supported()
+    return reference.linear_transposed(y, weight, torch.bfloat16 if halves and backend(y.device) is not TORCH else None)
+
+
 def _gradient(ctx: torch.autograd.function.FunctionCtx, y: Tensor) -> tuple[Tensor | None, ...]:
     wanted = ctx.needs_input_grad  # type: ignore[attr-defined]
-    for_x = reference.linear_transposed(y, ctx.weight) if wanted[0] else None  # type: ignore[attr-defined]
+    for_x = _backward(y, ctx.weight) if wanted[0] else None  # type: ignore[attr-defined]
     return for_x, *[None] * 6, y.reshape(-1, y.shape[-1]).sum(0) if len(wanted) > 7 and wanted[7] else None
 
 

@@ -90,9 +90,9 @@ class Packed:
     def expert(self, index: int) -> Self:
         return self.map(lambda part: part[index])
 
-    def tiles(self) -> Iterator[tuple[slice, Self]]:
+    def tiles(self, times: int = 1) -> Iterator[tuple[slice, Self]]:
         """One matrix in views of whole blocks, each small enough to hold in float, with the rows that they cover."""
-        weights = CPU_TILE if self.codes.is_cpu else GPU_TILE
+        weights = times * (CPU_TILE if self.codes.is_cpu else GPU_TILE)
         height = max(1, weights // (padded(self.k) * BLOCK)) * BLOCK
         for start in range(0, self.n, height):
             rows = slice(start, min(start + height, self.n))
@@ -117,8 +117,8 @@ class Packed:
             part.copy_(_interleave(rows))
 
     def read(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """This matrix in float, [n, k]. Large ones are read tile by tile."""
-        words = Words(*(part.mT.flatten(0, 1)[: self.n] for part in self.tensors))
+        """This matrix in float, [n, k], with its rows innermost. Large ones are read tile by tile."""
+        words = Words(*(part.transpose(0, 1).flatten(1).T[: self.n] for part in self.tensors))
         return self._decode(words, dtype)
 
     def lookup(self, index: Tensor, dtype: torch.dtype) -> Tensor:
@@ -126,7 +126,7 @@ class Packed:
         # An index that is out of range must fail as in any embedding, and not read the padding or wrap around.
         block = torch.where((index < 0) | (index >= self.n), len(self.codes), index // BLOCK)
         lane = index % BLOCK
-        return self._decode(Words(*(part[block, :, lane] for part in self.tensors)), dtype)
+        return self._decode(Words(*(part[block, :, lane] for part in self.tensors)), dtype).contiguous()
 
     def _decode(self, words: Words, dtype: torch.dtype) -> Tensor:
         largest = torch.finfo(dtype if dtype.itemsize < 4 else torch.float32).max  # rounding may step past it

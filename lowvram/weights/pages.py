@@ -7,6 +7,7 @@ import mmap
 import os
 import sys
 import tempfile
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -59,15 +60,23 @@ def release_freed_memory() -> None:
 
 
 _floor = 0  # resident bytes after the last release
+_models: list[weakref.ref[torch.nn.Module]] = []
 
 
-def curb_heap() -> None:
+def watch_for_training(model: torch.nn.Module) -> None:
+    _models[:] = [*(known for known in _models if known() is not None), weakref.ref(model)]
+
+
+def curb_heap(ahead: int = 0) -> None:
     """Releases freed memory once the process has grown by HEAP_DRIFT.
 
     glibc seldom reuses a freed block for torch's aligned tensors, so over a long prompt its heap drifts to several
     times what is in use. Releasing at every step would cost a tenth of the speed in page faults.
+    Training, which no plan covers, would lose a third. It releases only where many bytes lie `ahead`: at the logits.
     """
     global _floor
+    if ahead < HEAP_DRIFT and any(getattr(model(), "training", False) for model in _models):
+        return
     _floor = min(_floor, resident := _resident())
     if resident - _floor > HEAP_DRIFT:
         release_freed_memory()

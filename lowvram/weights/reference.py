@@ -1,6 +1,7 @@
 """Matmuls in plain torch, a tile at a time: what every kernel is tested against, and the fall-back on any device."""
 
 from collections.abc import Callable
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -23,13 +24,11 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tensor:
     return out
 
 
-def linear_transposed(y: Tensor, weight: Packed) -> Tensor:
-    """y [..., n] times the weight itself: the gradient of `linear`'s input."""
-    total = y.new_zeros(*y.shape[:-1], weight.k, dtype=torch.promote_types(y.dtype, torch.float32))
-    dtype = _working_dtype(y)
-    for rows, tile in weight.tiles():
-        total += y[..., rows].to(dtype) @ tile.read(dtype)
-    return total.to(y.dtype)
+def linear_transposed(y: Tensor, weight: Packed, dtype: torch.dtype | None = None) -> Tensor:
+    """y [..., n] times the weight itself: the gradient of `linear`'s input. `dtype` is that of the products."""
+    narrow, wide = y.to(dtype or _working_dtype(y)), torch.promote_types(y.dtype, torch.float32)
+    products = ((narrow[..., rows] @ tile.read(narrow.dtype)).to(wide) for rows, tile in weight.tiles(times=2))
+    return reduce(Tensor.add_, products).to(y.dtype)
 
 
 def experts(x: Tensor, weight: Packed, ids: Tensor, linear: Callable[[Tensor, Packed], Tensor] = linear) -> Tensor:

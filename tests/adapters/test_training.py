@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 import lowvram
 from lowvram import LowVramError
-from lowvram.weights import operations
+from lowvram.weights import operations, pages
 from tests.support import tiny
 from tests.support.checks import error, packed_names, typical_error
 
@@ -129,3 +129,12 @@ def test_new_rows_start_at_the_mean_or_at_random_and_can_be_set(saved):
     weight.data[-2:] = new
     assert error(weight.dequantize()[-2:], new) < 0.02
     assert torch.equal(weight.dequantize()[:-2], before[:-2])
+
+
+def test_the_heap_is_curbed_for_a_prompt_and_left_alone_in_training(saved, monkeypatch):
+    model, looks = lowvram.load(saved("llama")), []
+    monkeypatch.setattr(pages, "_models", pages._models[-1:])  # other tests' models may be training
+    monkeypatch.setattr(pages, "_resident", lambda: looks.append(model.training) or 0)
+    tiny.logits(model.train())
+    tiny.logits(model.eval())
+    assert set(looks) == {False}

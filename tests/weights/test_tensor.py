@@ -133,12 +133,14 @@ def test_assigning_a_cast_of_itself_to_data_works():
     assert torch.equal(w.dequantize(), before.bfloat16())
 
 
-def test_gradients_reach_the_input_and_the_bias():
+@pytest.mark.parametrize(("kernels", "bound"), [("torch", 1e-5), ("cpu", 5e-3)])  # which may multiply in bfloat16
+def test_gradients_reach_the_input_and_the_bias(kernels, bound, monkeypatch):
+    monkeypatch.setenv("LOWVRAM_KERNELS", kernels)
     w, x, bias = weight(100, 72), torch.randn(3, 5, 72, requires_grad=True), torch.randn(100, requires_grad=True)
     got, expected = (
         torch.autograd.grad(F.linear(x, one, bias).square().sum(), [x, bias]) for one in (w, w.dequantize())
     )
-    assert max(map(error, got, expected)) < 1e-4
+    assert max(map(error, got, expected)) < bound
     assert not operations.dequantized
 
 
