@@ -68,6 +68,10 @@ def main() -> None:
         started([*command, "--max-requests", str(options.clients // 2)]) as (port, server),
         ThreadPoolExecutor(options.clients) as pool,
     ):
+        for what, words in (("A prompt of 1 MB", 200_000), ("A body of 20 MB", 4_000_000)):
+            began = time.perf_counter()
+            refusal = chat(port, {"messages": [{"role": "user", "content": "word " * words}]})
+            print(f"{what}: {refusal.status} after {time.perf_counter() - began:.2f} s.")
         deadline, status = time.monotonic() + options.seconds, Path(f"/proc/{server.pid}/status")
         clients = [pool.submit(client, port, seed, deadline) for seed in range(options.clients)]
         for _ in range(10):

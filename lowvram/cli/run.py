@@ -54,4 +54,4 @@ def run(
         finally:
             signal.signal(signal.SIGTERM, usual)
     else:
-        raise typer.BadParameter("Give either a PROMPT, or both --input and --output.")
+        raise typer.BadParameter("Give either a PROMPT, or both --input and --output. For a talk, use `lowvram chat`.")

@@ -18,6 +18,13 @@ def _json_rule(schema: object) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT})
 
 
+def _arguments(schema: dict[str, Any]) -> dict[str, Any]:
+    """A schema allows names that it does not list, but the function behind it would fail on them."""
+    plain = schema.keys() <= {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+    closed = not schema or (plain and "properties" in schema)
+    return {"type": "object"} | ({"additionalProperties": False} if closed else {}) | schema
+
+
 class Grammars:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -58,9 +65,8 @@ class Grammars:
         rules = ["start: " + " | ".join(f"call_{index}" for index in range(len(functions)))]
         for index, function in enumerate(functions):
             opening = f'{{"name": {json.dumps(function["name"])}, "arguments": '
-            schema = function.get("parameters") or {"additionalProperties": False}
             rules.append(f'call_{index}: {json.dumps(opening)} arguments_{index} "}}"')
-            rules.append(f"arguments_{index}: {_json_rule({'type': 'object'} | schema)}")
+            rules.append(f"arguments_{index}: {_json_rule(_arguments(function.get('parameters') or {}))}")
         return self._matcher("\n".join(rules))
 
     def token_bytes(self, token: int) -> bytes | None:

@@ -74,5 +74,5 @@ class EncoderDecoderPasses(Passes):
 
     def step(self, leases: list[Lease], tokens: list[int]) -> Tensor:
         (lease,) = leases
-        given = {"encoder_outputs": lease.encoded, "past_key_values": lease.cache}
+        given = {"encoder_outputs": lease.encoded, self._argument: lease.cache}
         return self.model(decoder_input_ids=self._ids(tokens), use_cache=True, **given).logits[:, -1]

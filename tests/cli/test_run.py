@@ -70,3 +70,8 @@ def test_help_imports_neither_torch_nor_transformers():
     assert "run" in done.stdout
     assert "torch" not in done.stderr
     assert "transformers" not in done.stderr
+
+
+def test_help_is_not_cut_short_and_there_is_a_version(cli):
+    assert "..." not in cli("--help").out.partition("Commands:")[2]
+    assert (cli("--version").status, cli("--version").out.split()[0]) == (0, "lowvram")

@@ -40,6 +40,7 @@ def generated(engine, request):
     return output[0, -count:].tolist()
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gemma4", "qwen3.5", "gpt2", "falcon", "mixtral", "t5"])
 def test_requests_that_come_and_go_get_what_generate_gives(make, name):
     engine = make(name)

@@ -17,7 +17,7 @@ from tests.support.talking import dictate
 MODEL = "tiny/speller"
 HELLO = [{"role": "user", "content": "Hello"}]
 CITY = {"properties": {"city": {"$ref": "#/$defs/city"}}, "$defs": {"city": {"enum": ["Oslo", "Köln"]}}}
-CITY |= {"type": "object", "required": ["city"], "additionalProperties": False}
+CITY |= {"type": "object", "required": ["city"]}
 TOOLS = [
     {"type": "function", "function": {"name": "weather", "parameters": CITY}},
     {"type": "function", "function": {"name": "time"}},
