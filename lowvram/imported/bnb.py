@@ -14,7 +14,7 @@ from lowvram.loading.deferred import Box, Deferred
 from lowvram.planning.provenance import Prior
 
 # FP4's values, times 12, are those of the mxfp4 format. Only one differs: 1/16 there is 0 here.
-PRIORS = {"nf4": Prior("int6", False), "fp4": Prior("mxfp4", True), "int8": integers(8, None)}
+PRIORS = {"nf4": Prior("int6", False), "fp4": Prior("mxfp4", True, merges=True), "int8": integers(8, None)}
 
 
 def _span(tensor: Deferred, start: int, stop: int, each: int) -> Tensor:

@@ -30,9 +30,12 @@ def _packed_columns(tensor: Deferred, outputs: slice, bits: int, places: list[in
     """[outputs, rows] of a tensor that is packed along its outputs. 32 of them fill whole words at any width."""
     first, last = outputs.start // 32, -(-outputs.stop // 32)
     words = _columns(tensor, slice(first * bits, min(last * bits, tensor.shape[1])))
-    numbers = unpack(words, bits, words.shape[1] * 32 // bits)
-    numbers = numbers.unflatten(1, (-1, 8))[..., places].flatten(1) if places else numbers
-    return numbers[:, outputs.start - 32 * first : outputs.stop - 32 * first].T.contiguous()
+    if 32 % bits:
+        numbers = unpack(words, bits, words.shape[1] * 32 // bits).T
+    else:  # the words are transposed before they are unpacked, when there are fewest
+        shifts = bits * torch.tensor(places or range(32 // bits), dtype=torch.int32)[:, None]
+        numbers = (words.T.contiguous()[:, None] >> shifts).bitwise_and_(2**bits - 1).flatten(0, 1)
+    return numbers[outputs.start - 32 * first : outputs.stop - 32 * first]
 
 
 def _plus(words: Deferred, number: int) -> Deferred:

@@ -101,7 +101,7 @@ def _gptq(settings: dict[str, Any]) -> Scheme:
     bits, layout = settings.get("bits", 4), settings.get("checkpoint_format") or settings.get("format") or "gptq"
     if layout not in ("gptq", "gptq_v2") or settings.get("is_marlin_format") or bits not in (2, 3, 4, 8):
         raise _UnknownError(
-            f"GPTQ of {bits} bits in the {'marlin' if settings.get('is_marlin_format') else layout} format"
+            f"GPTQ of {bits!r} bits in the {'marlin' if settings.get('is_marlin_format') else layout} format"
         )
     for field in (field for field in ("rotation", "adapter") if settings.get(field)):
         raise _UnknownError(f"GPTQ and its {field} setting")
@@ -115,7 +115,7 @@ def _awq(settings: dict[str, Any]) -> Scheme:
     bits, layout = settings.get("bits", 4), str(settings.get("version") or settings.get("format") or "gemm").lower()
     if (bits, layout) != (4, "gemm") or settings.get("backend") == "llm-awq":
         raise _UnknownError(
-            f"AWQ of {bits} bits in the {layout if layout != 'gemm' else settings.get('backend')} layout"
+            f"AWQ of {bits!r} bits in the {layout if layout != 'gemm' else settings.get('backend')} layout"
         )
     return Scheme("AWQ int4", gptq.read_awq, settings, integers(4, _group(settings)))
 
@@ -174,9 +174,9 @@ _METHODS = {
 
 def find_scheme(source: Source, settings: Any) -> Scheme | None:
     """`settings` is the config's quantization_config. optimum-quanto writes a file of its own instead."""
+    layers = read_json(file) if not settings and (file := source.rare_file(quanto.MAP)) else None
     try:
-        if not settings and (file := source.rare_file(quanto.MAP)):
-            layers = read_json(file)
+        if layers is not None:
             usual = next(layer for layer in layers.values() if layer["weights"] != "none")
             scheme = _quanto(usual)
             return replace(scheme, roles=(Role.MATRIX, Role.HEAD)) if "lm_head" in layers else scheme

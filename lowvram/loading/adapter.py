@@ -31,6 +31,10 @@ def own_name(key: str) -> str:
     return re.sub(r"\.(base_layer|modules_to_save|token_adapter)(?=\.)", "", key.removeprefix("base_model.model."))
 
 
+def _matches(pattern: str, path: str) -> bool:
+    return bool(re.fullmatch(rf"(.*\.)?({pattern})", path))
+
+
 @dataclass(frozen=True)
 class Adapter:
     name: str
@@ -47,7 +51,7 @@ class Adapter:
 
     def scaling(self, path: str, rank: int) -> float:
         patterns = self.settings.get("alpha_pattern") or {}
-        matching = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", path))
+        matching = (alpha for pattern, alpha in patterns.items() if _matches(pattern, path))
         alpha = next(matching, self.settings["lora_alpha"])
         return alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
 
@@ -68,7 +72,7 @@ class Adapter:
 
 def _check_settings(settings: dict[str, Any], name: str) -> None:
     kind, start = settings.get("peft_type"), settings.get("init_lora_weights", True)
-    causes = [f"is of the type {kind}"] * (kind != "LORA")
+    causes = [f"is of the type {kind!r}"] * (kind != "LORA")
     causes += [f"uses {field}" for field in _UNMERGEABLE if settings.get(field)]
     if causes:
         raise CheckpointError(
@@ -80,12 +84,15 @@ def _check_settings(settings: dict[str, Any], name: str) -> None:
             f"The adapter {name} began from {start}, which changed its base model too. Have PEFT convert it to plain "
             "LoRA, with save_pretrained's path_initial_model_for_weight_conversion."
         )
+    if not isinstance(settings.get("use_rslora"), bool | None):
+        raise ConfigError(f"{name}/{ADAPTER_CONFIG}: use_rslora must be true or false, without quotes.")
     patterns = settings.get("alpha_pattern") or {}
     try:
-        if not all(math.isfinite(alpha) for alpha in (settings["lora_alpha"], *patterns.values())):
+        alphas = settings["lora_alpha"], *patterns.values()
+        if any(isinstance(alpha, bool) or not math.isfinite(alpha) for alpha in alphas):
             raise TypeError("one is not finite")
         for pattern in patterns:
-            re.compile(pattern)
+            _matches(pattern, "")
     except (KeyError, TypeError, AttributeError, re.error) as error:
         raise ConfigError(
             f"{name}/{ADAPTER_CONFIG}: lora_alpha must be a number, and alpha_pattern must map patterns to numbers."

@@ -14,6 +14,7 @@ class Prior:
     format: str  # the narrowest of ours that keeps its quality
     exact: bool  # whether that format holds its codes as they are
     undone_by: str | None = None  # the format whose rounding would take back an adapter that is merged into it
+    merges: bool = False  # whether two of its codes become one all the same, which is a second rounding
 
     def off_grid(self) -> "Prior":
         """Once its values lie on no grid of ours. Two more bits add a sixteenth to the first rounding's loss."""
@@ -39,8 +40,11 @@ class Provenance:
         """The tensors that keep their codes."""
         return {name for name, prior in self.priors.items() if prior.exact and formats.get(name) == prior.format}
 
+    def _intact(self, formats: Mapping[str, str]) -> set[str]:
+        return {name for name in self.kept(formats) if not self.priors[name].merges}
+
     def risks(self, formats: Mapping[str, str]) -> Iterator[str]:
-        if again := (self.priors.keys() & formats.keys()) - self.kept(formats):
+        if again := (self.priors.keys() & formats.keys()) - self._intact(formats):
             to = some_of({formats[name] for name in again})
             yield (
                 f"{len(again):,} of the {len(self.priors):,} tensors that are stored as {self.scheme} are quantized a "
@@ -48,7 +52,7 @@ class Provenance:
             )
 
     def explanations(self, formats: Mapping[str, str]) -> Iterator[str]:
-        kept = self.kept(formats)
+        kept = self._intact(formats)
         if self.saved and kept == formats.keys():
             yield "The model keeps the formats that it was saved in, whatever the recipe. `precision` changes them."
         elif kept:

@@ -122,10 +122,12 @@ def test_a_quantized_base_is_widened_for_the_adapter_or_the_merge_is_refused(sav
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"peft_type": "IA3"}, "of the type IA3.*PeftModel"),
+        ({"peft_type": "IA3"}, "of the type 'IA3'.*PeftModel"),
         ({"init_lora_weights": "pissa"}, "began from pissa"),
         ({"layer_replication": [[0, 1]]}, "uses layer_replication"),
         ({"lora_alpha": "16"}, "lora_alpha must be a number"),
+        ({"alpha_pattern": {"(?i)q_proj": 2}}, "alpha_pattern must map patterns"),
+        ({"use_rslora": "false"}, "use_rslora must be true or false"),
         ({"base_model_name_or_path": "/no/such/base"}, "no folder /no/such/base.*adapter="),
         ({"base_model_name_or_path": None}, "no base model.*adapter="),
     ],
@@ -135,6 +137,15 @@ def test_what_cannot_be_merged_is_refused_by_name(saved, trained, fields, messag
     edit(adapter, **fields)
     with pytest.raises(LowVramError, match=message):
         lowvram.load(adapter)
+
+
+def test_a_config_that_windows_saved_gives_the_same_model(saved, trained):
+    _, adapter = trained(base(saved, "llama"), **ALL)
+    expected, file = tiny.logits(lowvram.load(adapter)), adapter / "adapter_config.json"
+    text = file.read_text()
+    for encoding in ("utf-8-sig", "utf-16"):
+        file.write_text(text, encoding=encoding, newline="\r\n")
+        assert torch.equal(tiny.logits(lowvram.load(adapter)), expected)
 
 
 def test_an_adapter_is_never_applied_in_part(saved, trained):

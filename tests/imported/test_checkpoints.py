@@ -22,9 +22,7 @@ UP = "model.layers.0.mlp.up_proj"
 # The format that holds each one's codes.
 KEPT = {
     "gpt-oss.mxfp4": "mxfp4",
-    "gpt2.bnb-fp4": "mxfp4",
     "llama.awq-int4": "int4",
-    "llama.bnb-fp4": "mxfp4",
     "llama.bnb-int8": "int8",
     "llama.compressed-int4": "int4",
     "llama.compressed-int4-asymmetric": "int4",
@@ -41,6 +39,7 @@ KEPT = {
     "qwen3-moe.awq-int4": "int4",
 }
 ROUNDED_AGAIN = {"llama.bnb-nf4": "int6", "llama.gptq-int4-act-order": "int6"}
+ROUNDED_AGAIN |= {"llama.bnb-fp4": "mxfp4", "gpt2.bnb-fp4": "mxfp4"}
 ROUNDED_AGAIN |= {folder.name: "int8" for folder in sorted(CHECKPOINTS.glob("*fp8*"))}
 
 
@@ -89,7 +88,7 @@ def test_codes_are_kept_and_can_be_saved(case, tmp_path):
     assert f"{len(kept)} tensors that are stored as" in " ".join(model.lowvram_plan.advice)
     assert case.startswith("gpt-oss") or kept == list(layers(model))
     for name in kept:  # only the scales are rounded, to 8 bits; rounding to 4 bits anew would be 0.05 away
-        assert error(model.get_parameter(name).dequantize(), floats.get_parameter(name)) < 0.007
+        assert error(model.get_parameter(name).dequantize(), floats.get_parameter(name)) < 0.004
     assert lowvram.plan(CHECKPOINTS / case).formats == model.lowvram_plan.formats
     with pytest.warns(LowVramWarning, match="No tokenizer"):
         model.save_pretrained(tmp_path)
@@ -104,8 +103,9 @@ def test_a_second_rounding_is_in_the_plan_and_is_as_narrow_as_keeps_the_quality(
         model = lowvram.load(CHECKPOINTS / case)
     floats = lowvram.load(CHECKPOINTS / case, precision="none", dtype="float32")
     assert ROUNDED_AGAIN[case] == max(layers(model).values())
-    for name in layers(model):
-        assert error(model.get_parameter(name).dequantize(), floats.get_parameter(name)) < 0.025
+    for name, format in layers(model).items():
+        bound = 0.025 if format == "int6" else 0.008
+        assert error(model.get_parameter(name).dequantize(), floats.get_parameter(name)) < bound
 
 
 @pytest.mark.parametrize("recipe", ["balanced", "quality"])
