@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lowvram.weights.pages import allocate
 
-READ_BYTES = 2**29  # several times the largest caches
+READ_BYTES = 2**30  # several times the largest caches
 
 
 def random_prompt(model: Any, rows: int, length: int, seed: int = 0) -> Tensor:
@@ -35,9 +35,9 @@ def token_times(model: Any, ids: Tensor, count: int, **options: Any) -> list[flo
 
 def read_bandwidth(device: torch.device, most_bytes: int = READ_BYTES) -> float:
     """Bytes a second in the fastest of several plain reads of memory."""
-    values, times = allocate((min(READ_BYTES, most_bytes) // 8, 2), torch.float32, device).fill_(0), []
-    halves, repeats = values.view(2, -1), 1 if values.is_cpu else 16
-    for read in (values.sum, values.amax, lambda: halves[0].dot(halves[1])) * 4:
+    values, times = allocate((min(READ_BYTES, most_bytes) // 4,), torch.float32, device).fill_(1), []
+    repeats = 1 if values.is_cpu else 16
+    for read in (values.sum, values.amax) * 6:
         began = time.perf_counter()
         [read() for _ in range(repeats)][-1].item()
         times.append((time.perf_counter() - began) / repeats)

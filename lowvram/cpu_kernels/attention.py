@@ -1,5 +1,6 @@
-"""Attention of a few queries over a cache in RAM: fills in a job for `attention_workers.py`."""
+"""Attention over a cache in RAM: fills in a job for `attention_workers.py` or `prompt_workers.py`."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,11 +30,16 @@ def job_for(
 
 
 def attend(
-    query: Tensor, keys: Any, value_width: int, extents: Tensor, scale: float, cap: float, sinks: Tensor | None
-) -> Tensor:
+    query: Tensor, keys: Any, value_width: int, extents: Tensor, scale: float, cap: float, sinks: Tensor | None,
+    kernel: str = "attention",
+) -> Tensor:  # fmt: skip
     """As `Backend.attend`."""
     q, sinks = query.float().contiguous(), None if sinks is None else sinks.float().contiguous()
     out = q.new_empty(len(q), q.shape[2], q.shape[1], value_width)
     job = job_for(q, keys, extents, scale, cap, sinks, out)
-    compiled("attention")["run"].ctypes(job.ctypes.data)
+    job[fields.WORKER] = compiled(kernel)["work"].address
+    compiled(kernel)["run"].ctypes(job.ctypes.data)
     return out
+
+
+attend_causally = partial(attend, kernel="prompt")

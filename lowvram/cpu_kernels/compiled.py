@@ -28,6 +28,7 @@ from lowvram.weights import constants
 GROUPS = {
     "matmul": ("matmul_workers", "run", "round_rows", "multiply"),
     "attention": ("attention_workers", "run", "work"),
+    "prompt": ("prompt_workers", "run", "work"),
     "program": ("program_workers", "run"),
     "fit": ("fit_workers", "run", "work"),
     **{format: ("tile_workers", format) for format in ("int4", "int5", "int6", "int8", "mxfp4")},

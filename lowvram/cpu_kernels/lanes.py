@@ -70,7 +70,7 @@ store_float16 = _operation(
 read = _operation(_FLOAT(_ADDRESS), lambda v, at: v.load(at, 0, F32))
 write = _operation(types.void(_ADDRESS, _FLOAT), lambda v, at, x: v.store(x, at, 0))
 read_byte = _operation(types.uint8(_ADDRESS), lambda v, at: v.load(at, 0, I8))
-prefetch = _operation(types.void(_ADDRESS), lambda v, at: v.prefetch(at, 0, once=True))
+prefetch = _operation(types.void(_ADDRESS), lambda v, at: v.prefetch(at, 0, "once"))
 splat = _operation(_LANES(_FLOAT), lambda v, x: v.splat(x, WIDTH))
 
 

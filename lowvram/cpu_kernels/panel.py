@@ -49,7 +49,7 @@ class Panel(Tile):
                     codes = v.advance(v.advance(at.codes, index, stored), channel, 4)
                     scales = v.advance(v.advance(at.scales, index, 2 * ENTRIES), channel, 2)
                     target = v.advance(panel, span.index, self.span_bytes)
-                    self._unpack(Strip(codes, scales, target, []), v.advance(at.steps, channel, 4))
+                    self._unpack(Strip(codes, scales, target, [], {}), v.advance(at.steps, channel, 4))
                 with cgutils.for_range_slice(b, I64(0), rows, I64(self.rows)) as (row, _):
                     record = v.advance(at.records, b.add(b.mul(row, at.spans), first), self.record_bytes)
                     target = v.advance(v.advance(totals, row, WORDS), channel, 4)
@@ -66,7 +66,7 @@ class Panel(Tile):
         for channel in self.channels:
             ratio = b.fdiv(*(v.load(steps, step + 4 * channel, v.floats) for step in (WORDS, 0)))
             for group in range(2):
-                v.prefetch(at.scales, (2 * SPANS + group) * ENTRIES, once=False)
+                v.prefetch(at.scales, (2 * SPANS + group) * ENTRIES, "far")
                 for index in range(4):
                     for nibble, codes in enumerate(self._codes(at, group, index, channel)):
                         v.store(codes, at.totals, self._item(8 * group + 2 * index + nibble, channel))
@@ -90,8 +90,8 @@ class Panel(Tile):
             )
             records = [v.advance(first, stride, row * self.record_bytes) for row in range(2 * self.rows)]
             for later in records[self.rows :]:
-                v.prefetch(later, 0, once=False)
-            v.prefetch(b.load(upcoming), 0, once=False)
+                v.prefetch(later, 0, "near")
+            v.prefetch(b.load(upcoming), 0, "far")
             b.store(b.add(b.load(upcoming), I64(LINE * v.isa.lanes // 16)), upcoming)
             for (row, channel), scaled in self._scaled_sums(here, records[: self.rows]).items():
                 x_scale = v.broadcast(records[row], SCALE_AT[4], F32)

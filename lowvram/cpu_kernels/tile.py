@@ -14,7 +14,7 @@ from lowvram.weights.constants import MXFP4_CODES
 LINE = 64  # bytes of a cache line
 WORDS = 256  # bytes of a block's 64 words at one k, and of any other 64 values of 32 bits
 ENTRIES = 128  # bytes of a block's 64 scale entries at one group
-PREFETCH_SPANS = 2
+NEAR_SPANS, FAR_SPANS = 2, 8  # how far ahead the nearest cache, or the second, is filled
 
 Cells = dict[tuple[int, int], ir.Value]  # a register for each (row, first channel)
 
@@ -38,6 +38,7 @@ class Strip(NamedTuple):
     scales: ir.Value
     totals: ir.Value  # fp32 [rows, parts, 64]
     records: list[ir.Value]
+    words: dict[int, ir.Value]  # those that have been read, by their offset
 
 
 @dataclass(frozen=True)
@@ -76,12 +77,12 @@ class Tile:
             record = v.advance(at.records, span.index, self.record_bytes)
             records = [v.advance(record, at.spans, row * self.record_bytes) for row in range(self.rows)]
             for offset in range(0, self.parts * ENTRIES, LINE):
-                v.prefetch(scales, offset + 2 * PREFETCH_SPANS * self.parts * ENTRIES, once=self.rows < 4)
+                self._prefetch(scales, offset, 2 * self.parts * ENTRIES)
             with cgutils.for_range(b, I64(64 // width)) as strip:
                 moved = (
                     v.advance(base, strip.index, size * width) for base, size in ((codes, 4), (scales, 2), (totals, 4))
                 )
-                (self._strip_int8 if self.bits == 8 else self._strip_grid)(Strip._make([*moved, records]))
+                (self._strip_int8 if self.bits == 8 else self._strip_grid)(Strip._make([*moved, records, {}]))
         for row in range(self.rows):
             self._write(at, I64(row), totals)
 
@@ -103,11 +104,32 @@ class Tile:
                 y = v.fma(total, v.load(at.steps, part * WORDS + offset, v.floats), y)
             v.store(y, out, offset)
 
+    @property
+    def _in_order(self) -> bool:
+        """Whether a register is a line and a strip the whole block, so that lines can be read in memory's order.
+
+        The CPU's own prefetcher then keeps up. On Zen 4, loads as LLVM would order them reach two thirds of that
+        speed, and prefetches into the nearest cache half.
+        """
+        return self.channels == range(0, 64, LINE // 4)
+
+    def _prefetch(self, address: ir.Value, offset: int, span_bytes: int) -> None:
+        if self.v.isa.lanes == LINE // 4:
+            self.v.prefetch(address, offset + FAR_SPANS * span_bytes, "far")
+        else:
+            self.v.prefetch(address, offset + NEAR_SPANS * span_bytes, "once" if self.rows < 4 else "near")
+
     def _word(self, at: Strip, index: int, channel: int, prefetch: bool = True) -> ir.Value:
-        offset = index * WORDS + 4 * channel
-        if prefetch and offset % LINE == 0:
-            self.v.prefetch(at.codes, offset + PREFETCH_SPANS * 8 * WORDS, once=self.rows < 4)
-        return self.v.load(at.codes, offset, self.v.ints)
+        v, wanted = self.v, index * WORDS + 4 * channel
+        if not self._in_order:
+            if prefetch and wanted % LINE == 0:
+                self._prefetch(at.codes, wanted, 8 * WORDS)
+            return v.load(at.codes, wanted, v.ints)
+        for offset in range(len(at.words) * LINE, wanted + 1, LINE):
+            if offset % WORDS == 0:
+                self._prefetch(at.codes, offset, 2 * self.stored_bits * WORDS)
+            at.words[offset] = v.pinned(v.load(at.codes, offset, v.ints))
+        return at.words[wanted]
 
     def _entries(self, at: Strip, group: int, channel: int) -> ir.Value:
         v = self.v
@@ -118,14 +140,15 @@ class Tile:
         total = v.fma(v.builder.sitofp(integers, v.floats), factor, v.load(at.totals, offset, v.floats))
         v.store(total, at.totals, offset)
 
-    def _codes(self, at: Strip, group: int, index: int, channel: int) -> list[ir.Value]:
-        """A word's first four codes and its last four, each in a byte."""
-        v, first = self.v, group * self.stored_bits
-        word = self._word(at, first + index, channel)
-        halves = [v.mask(v.right(word, 4 * nibble), 0x0F0F0F0F) for nibble in range(2)]
+    def _codes(self, at: Strip, group: int, index: int, channel: int, only: int | None = None) -> list[ir.Value]:
+        """A word's first four codes and its last four, each in a byte. `only` is 0 for nibbles, or a plane's bit."""
+        v, first, halves = self.v, group * self.stored_bits, [constant(self.v.ints, 0)] * 2
+        if not only:
+            word = self._word(at, first + index, channel)
+            halves = [v.mask(v.right(word, 4 * nibble), 0x0F0F0F0F) for nibble in range(2)]
         if self.table:
             return [v.look_up(MXFP4_CODES, half) for half in halves]
-        for bit in range(4, self.bits):
+        for bit in (bit for bit in range(4, self.bits) if only in (None, bit)):
             plane = self._word(at, first + bit, channel, prefetch=index == 0)
             for nibble, shift in enumerate((bit - index, bit - index - 4)):
                 moved = v.left(plane, shift) if shift > 0 else v.right(plane, -shift)
@@ -150,14 +173,16 @@ class Tile:
         """Adds s times the sum of code * x over 32 k."""
         v, zero = self.v, constant(self.v.ints, 0)
         words = 4 if v.wide_nibble_sums else 2 ** (6 - self.bits)  # that are summed before they must be widened
+        # One row has multiplies to spare, so it takes the planes when their turn comes, and reads at an even pace.
+        passes = [0, *range(4, self.stored_bits)] if self._in_order and self.rows == 1 else [None]
         for first in range(0, 4, words):
             starts = [
                 v.left(v.broadcast(record, STARTS_AT + 4 * group), self.bits - 4) if self._starts_offset else zero
                 for record in at.records
             ]
             dots = {(row, channel): start for row, start in enumerate(starts) for channel in self.channels}
-            for index, start in product(range(first, first + words), self.channels[::2]):
-                pair = {channel: self._codes(at, group, index, channel) for channel in (start, start + v.isa.lanes)}
+            for only, index, start in product(passes, range(first, first + words), self.channels[::2]):
+                pair = {one: self._codes(at, group, index, one, only) for one in (start, start + v.isa.lanes)}
                 for nibble, (row, record) in product(range(2), enumerate(at.records)):
                     x = v.broadcast(record, 32 * group + 8 * index + 4 * nibble)
                     for channel, codes in pair.items():

@@ -1,6 +1,7 @@
 """Vector instructions as LLVM IR. All that differs between AVX-512 VNNI, AVX2 and other CPUs is in this file."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -67,13 +68,14 @@ class Vectors:
     def store(self, value: ir.Value, address: ir.Value, offset: int) -> None:
         self.builder.store(value, self._pointer(address, offset, value.type), align=1)
 
-    def prefetch(self, address: ir.Value, offset: int, once: bool) -> None:
-        """Asks for a line in the nearest cache. An address past the end is harmless.
+    def prefetch(self, address: ir.Value, offset: int, how: Literal["near", "far", "once"]) -> None:
+        """Asks for a line in the nearest cache or the second. An address past the end is harmless.
 
-        On Zen, a line that is read once can pass the outer caches by at no cost, and so leaves Python's own code and
-        data in them: 7% of a decoding step. On Intel's CPUs that would bypass the prefetcher of the second level.
+        Up to Zen 3, a line that is read once can pass the outer caches by at no cost, and so leaves Python's own code
+        and data in them: 7% of a decoding step. On Intel's CPUs that would bypass the prefetcher of the second level.
         """
-        locality = 0 if once and target()[1].startswith("znver") else 3
+        passes_by = target()[1] in ("znver1", "znver2", "znver3")
+        locality = {"near": 3, "far": 2, "once": 0 if passes_by else 2 if self.isa is AVX512_VNNI else 3}[how]
         self.call("llvm.prefetch.p0", ir.VoidType(), self._pointer(address, offset, I8), I32(0), I32(locality), I32(1))
 
     def splat(self, value: ir.Value, count: int = 0) -> ir.Value:
@@ -177,8 +179,10 @@ class Vectors:
             return self.add_short_products(total, sums, scale)
         return self.builder.add(total or constant(self.ints, 0), self.builder.mul(sums, scale))
 
+    def pinned(self, value: ir.Value) -> ir.Value:
+        """Keeps LLVM from moving the instruction that makes it past the next such one."""
+        return self.builder.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0", [value], side_effect=True)
+
     def _in_order(self, total: ir.Value) -> ir.Value:
-        """Hides a running sum from LLVM, which would else compute all products first, and spill them."""
-        if self.isa is not AVX2:
-            return total
-        return self.builder.asm(ir.FunctionType(total.type, [total.type]), "", "=v,0", [total], side_effect=True)
+        """With few registers, LLVM would else compute all products first, and spill them."""
+        return self.pinned(total) if self.isa is AVX2 else total

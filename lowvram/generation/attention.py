@@ -1,4 +1,4 @@
-"""Our attention, for transformers' `AttentionInterface`: a kernel for a few queries, and torch tiles for the rest."""
+"""Our attention, for transformers' `AttentionInterface`: kernels for the usual cases, and torch tiles for the rest."""
 
 from collections.abc import Callable
 from typing import Any
@@ -39,6 +39,11 @@ def on_kernel(
     return kernel(q, keys, values.floats.shape[3], lines, *how)[..., : values.width].to(query.dtype)
 
 
+def _is_causal(mask: Tensor | None, queries: int, keys: int) -> bool:
+    """Whether the queries are the last tokens, and each sees all up to itself."""
+    return isinstance(mask, Mask) and mask.is_triangle and mask.seen_by(slice(0, queries)) == slice(0, keys)
+
+
 def _decode(query: Tensor, key: Stored, value: Stored, mask: Mask | None, scoring: Scoring) -> Tensor:
     """Computes where the cache is, which is elsewhere for a layer that shares another's."""
     device, (_, _, queries, _), keys = key.store.floats.device, query.shape, key.shape[2]
@@ -47,7 +52,7 @@ def _decode(query: Tensor, key: Stored, value: Stored, mask: Mask | None, scorin
     if kernel is None or tracing(q):
         out = attention_tiles.attend(q, key, value, mask, Scoring(scoring.scale, scoring.cap, sinks))[0]
     else:
-        sees_all = mask is None or (mask.is_triangle and queries == 1 and mask.seen_by(slice(0, 1)).stop == keys)
+        sees_all = mask is None or (queries == 1 and _is_causal(mask, 1, keys))
         seen = None if sees_all or mask is None else mask.piece(slice(0, queries), slice(0, keys), device)
         out = on_kernel(kernel, q, key.store, value.store, key.first, seen, scoring.scale, scoring.cap or 0.0, sinks)
     return send(out, query.device)
@@ -70,9 +75,13 @@ def _attend(
 ) -> tuple[Tensor, Tensor | None]:
     scoring, queries = Scoring(*how), query.shape[2]
     usual = scoring.bias is None and not (scoring.dropout or keep_weights or query.requires_grad)
-    few = queries <= KERNEL_QUERIES and isinstance(key, Stored) and isinstance(value, Stored)
-    if usual and few and (mask is None or isinstance(mask, Mask)):
-        return _decode(query, key, value, mask, scoring), None  # type: ignore[arg-type]
+    if usual and isinstance(key, Stored) and isinstance(value, Stored):
+        if queries <= KERNEL_QUERIES and (mask is None or isinstance(mask, Mask)):
+            return _decode(query, key, value, mask, scoring), None
+        plain = not scoring.cap and scoring.sinks is None and query.device == key.store.floats.device
+        kernel = backend(query.device).attend_causally
+        if kernel and plain and _is_causal(mask, queries, key.shape[2]) and not tracing(query):
+            return on_kernel(kernel, query, key.store, value.store, key.first, None, scoring.scale, 0.0, None), None
     return attention_tiles.attend(query, key, value, mask, scoring, keep_weights)
 
 

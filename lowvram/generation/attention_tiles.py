@@ -1,4 +1,4 @@
-"""Attention in plain torch, over tiles of bounded size. Prompts run here, and the kernels are tested against it."""
+"""Attention in plain torch, over tiles of bounded size. It serves whatever no kernel does."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -157,5 +157,5 @@ def attend(
             out[:, rows, some] = y.unflatten(0, (batch, -1)).permute(0, 3, 1, 2, 4)
             del k, v, added, y
             if query.is_cpu and queries > 1:
-                curb_heap()
+                curb_heap(query.numel())
     return out.flatten(2, 3), None if kept is None else kept.flatten(1, 2)

@@ -16,7 +16,7 @@ from lowvram.planning.tracing import Cached
 from lowvram.transfers import STAGING_BYTES
 from lowvram.weights.formats import FITTED
 from lowvram.weights.packed import BLOCK, CPU_TILE, GPU_TILE, padded
-from lowvram.weights.pages import HEAP_DRIFT
+from lowvram.weights.pages import heap_drift
 from lowvram.weights.selection import Role
 
 IN_RAM = ("cpu", "disk")
@@ -65,6 +65,7 @@ class Needs:
         self._largest = max((padded(n) * padded(k) for (n, k), _ in matrices), default=0)
         self._longest = max((padded(k) for (_, k), _ in matrices), default=0)
         self._widest = max((padded(k) * footprint.chosen_experts**routed for (_, k), routed in matrices), default=0)
+        self._narrow = max((min(w.shape[-2:]) for w in footprint.weights if len(w.shape) == 2), default=0)  # the width
         coarse = [w for w in packed if storage.formats[w.name] in FITTED]
         self._statistics = sum(4 * w.count // w.shape[-1 if w.transposed else -2] for w in coarse)  # of calibration
         self._largest_plain = max((w.count for w in footprint.weights if w.name not in storage.formats), default=0)
@@ -142,7 +143,8 @@ class Needs:
         moving = max((self._cache_copies(layer, job, queries, dtype.itemsize) for layer in layers), default=0)
         sampling = SAMPLING_BYTES * job.batch * footprint.vocabulary
         peak = max(activations + max(matmul, attention), sampling)
-        return int(WORKING_SLACK * peak) + moving + min(HEAP_DRIFT + 8 * MIB, 8 * peak) * (kind == "cpu")
+        drift = min(heap_drift(job.batch * queries * self._narrow) + 8 * MIB, 8 * peak) * (kind == "cpu")
+        return int(WORKING_SLACK * peak) + moving + drift
 
     def slot(self, away: Iterable[Unit]) -> int:
         """The most that is copied to a card at once: a layer goes with its experts."""

@@ -35,6 +35,7 @@ class Backend:
     search: fitting.Search = fitting.search
     prepare: Callable[[set[str]], None] = lambda needs: None  # builds ahead what some formats, or "attention", need
     fused: Any = None  # triton_kernels/stepping.py
+    attend_causally: Callable[..., Tensor] | None = None  # for the cache's last tokens, with no mask, cap or sinks
 
 
 TORCH = Backend("torch", reference.linear, reference.experts)
@@ -73,6 +74,7 @@ def _cpu_backend() -> Backend:
 
     def prepare(needs: set[str]) -> None:
         needs = needs | {"program" for need in needs if need == "attention" and needs & FORMATS.keys()}
+        needs = needs | {"prompt" for need in needs if need == "attention"}
         groups = sorted(
             needs | {"matmul" for need in needs if need in FORMATS} | {"fit" for need in needs.intersection(FITTED)}
         )
@@ -80,7 +82,9 @@ def _cpu_backend() -> Backend:
         for group in groups:
             compiled.compiled(group)
 
-    return Backend("cpu", matmul.linear, matmul.experts, attention.attend, fit.search, prepare)
+    return Backend(
+        "cpu", matmul.linear, matmul.experts, attention.attend, fit.search, prepare, None, attention.attend_causally
+    )
 
 
 def triton_backend(device: torch.device) -> Backend:

@@ -9,12 +9,13 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
 
 OWN_MAPPING_FROM = 2**16  # bytes
-HEAP_DRIFT = 24 * 2**20
 
 
 def allocate(
@@ -67,18 +68,31 @@ def watch_for_training(model: torch.nn.Module) -> None:
     _models[:] = [*(known for known in _models if known() is not None), weakref.ref(model)]
 
 
-def curb_heap(ahead: int = 0) -> None:
-    """Releases freed memory once the process has grown by HEAP_DRIFT.
+def heap_drift(activations: int) -> int:
+    """Bytes, for so many values between two layers. With less, a layer's own tensors would bring a release."""
+    return min(max(24 * 2**20, 192 * activations), 96 * 2**20)
+
+
+@cache
+def _keep_large_blocks() -> None:
+    """glibc gives back at once any block larger than all that it has seen freed, up to 32 MiB. No page is touched."""
+    np.empty(31 * 2**20, np.uint8)
+
+
+def curb_heap(activations: int, ahead: int = 0) -> None:
+    """Releases freed memory once the process has grown by `heap_drift`.
 
     glibc seldom reuses a freed block for torch's aligned tensors, so over a long prompt its heap drifts to several
     times what is in use. Releasing at every step would cost a tenth of the speed in page faults.
     Training, which no plan covers, would lose a third. It releases only where many bytes lie `ahead`: at the logits.
     """
     global _floor
-    if ahead < HEAP_DRIFT and any(getattr(model(), "training", False) for model in _models):
+    if ahead < heap_drift(0) and any(getattr(model(), "training", False) for model in _models):
         return
     _floor = min(_floor, resident := _resident())
-    if resident - _floor > HEAP_DRIFT:
+    if heap_drift(activations) > heap_drift(0):
+        _keep_large_blocks()
+    if resident - _floor > heap_drift(activations):
         release_freed_memory()
         _floor = _resident()
 

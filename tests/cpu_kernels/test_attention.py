@@ -1,10 +1,13 @@
 """`test_instruction_sets.py` runs this file again under the other instruction sets."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from lowvram.cpu_kernels.attention import attend
+from lowvram.cpu_kernels.attention import attend, attend_causally
 from lowvram.generation.attention import on_kernel
 from tests.support.attention_cases import cases, check, filled
 
@@ -13,6 +16,12 @@ from tests.support.attention_cases import cases, check, filled
 @given(cases(tokens=(1, 2, 63, 64, 65, 130, 700), widths=((28, 28), (64, 64), (80, 32), (256, 256))))
 def test_it_agrees_with_the_definition(case):
     check(case, attend)
+
+
+@given(cases(tokens=(1, 9, 64, 130, 300)), st.sampled_from([0.02, 0.3, 0.77, 1]))
+def test_a_prompt_agrees_with_the_definition(case, share):
+    queries = max(1, int(share * (case.tokens - int(case.tokens * case.skipped))))
+    check(replace(case, queries=queries, masked=False, cap=0.0, sinks=False), attend_causally, causal=True)
 
 
 def test_the_number_of_threads_changes_no_bit():

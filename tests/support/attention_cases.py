@@ -58,7 +58,7 @@ def filled(states, dtype, int8, spare=70):
     return store
 
 
-def check(case, attend, device="cpu"):
+def check(case, attend, device="cpu", causal=False):
     torch.manual_seed(case.tokens)
     dtype, first, heads = case.dtypes[0], int(case.tokens * case.skipped), case.kv_heads * case.group
     query = torch.randn(case.batch, case.queries, heads, case.widths[0]).to(device, dtype).transpose(1, 2)
@@ -67,6 +67,8 @@ def check(case, attend, device="cpu"):
     seen = (torch.rand(case.batch, 1, case.queries, case.tokens - first) < 0.6).to(device) if case.masked else None
     sinks = torch.randn(heads).to(device, dtype) if case.sinks else None
     result = on_kernel(attend, query, *stores, first, seen, 0.15, case.cap, sinks)
+    if causal:
+        seen = torch.arange(first, case.tokens) <= torch.arange(case.tokens - case.queries, case.tokens)[:, None]
     held = (store.read(slice(None), slice(first, case.tokens), query.device, torch.float32) for store in stores)
     expected = by_definition(query, *held, seen, 0.15, case.cap, sinks).nan_to_num(0.0)
     assert result.dtype == dtype
