@@ -1,6 +1,6 @@
 """Many rows times one block below 8 bits. A few spans of it are unpacked to bytes, and serve all rows from the cache.
 
-Shifts and masks share their ports with the multiplies, and cost `tile.py` a third of its speed at four rows.
+Shifts and masks share their ports with the multiplies, and cost `tile.py` a fifth of its speed at four rows.
 A span of the panel holds, for each register of channels: 16 words of codes, two scales, and two offsets as floats.
 """
 

@@ -31,10 +31,10 @@ CUDA_HOST_RESERVE = GIB  # the RAM of CUDA's libraries and Triton
 NUMBA_RESERVE = 90 * MIB
 FIRST_USE_RESERVE = 32 * MIB  # torch's code and buffers, which come into memory as a first model runs
 
-# For one core: bytes and operations a second in the CPU kernels.
-CORE_BANDWIDTH, MOST_BANDWIDTH = 15e9, 50e9
+# For one core: bytes and operations a second in the CPU kernels, as `lowvram bench` finds them on Zen 3 and 4.
+CORE_BANDWIDTH, MOST_BANDWIDTH = 16e9, 50e9
 DISK_BANDWIDTH = 1.5e9
-CORE_OPERATIONS = {"AVX-512 VNNI": 600e9, "AVX2": 145e9, "portable": 30e9}
+CORE_OPERATIONS = {"AVX-512 VNNI": 280e9, "AVX2": 200e9, "portable": 30e9}
 
 _loaded: WeakSet[Any] = WeakSet()
 _first_use = threading.Event()
@@ -62,7 +62,7 @@ def _ram(budget: int, with_cuda: bool, spare: int = 0) -> Device:
         "cpu", budget, f"{cores} {'core' if cores == 1 else 'cores'}, {kind}",
         reserve, tuned=forced_backend() != "torch",
         bandwidth=min(MOST_BANDWIDTH, cores * CORE_BANDWIDTH), flops=cores * CORE_OPERATIONS[kind],
-        float32_flops=cores * CORE_OPERATIONS[kind] / 4,
+        float32_flops=cores * CORE_OPERATIONS[kind] / 3,
     )  # fmt: skip
 
 

@@ -17,7 +17,9 @@ UNTUNED_SLOWDOWN = 12  # plain torch unpacks every weight for every token
 LINK_BANDWIDTH = 10e9  # PCIe 3.0 x16
 EAGER_LAYER_SECONDS = 0.8e-3  # of Python, for one layer in one pass
 REPLAYED_LAYER_SECONDS, STEP_SECONDS = 40e-6, 0.7e-3  # of a layer's small kernels; of `generate`'s own loop
-CPU_SLOWDOWN = {"int8": 1.4, "int6": 1.7, "int5": 1.4, "mxfp4": 1.3, "int4": 1.0}  # of arithmetic
+CPU_SLOWDOWN = {"int8": 1.6, "int6": 1.15, "int5": 1.05, "mxfp4": 1.05, "int4": 1.0}  # of arithmetic
+FEW_ROWS, FEW_ROWS_SLOWDOWN = 16, 1.15  # below which the CPU kernels unpack the weights for every four rows
+OPERATIONS_PER_RESULT = 1400  # in a prompt on the CPU: the time of attention and all else, for each value of a product
 
 
 def _used_share(needs: Needs, unit: Unit, tokens: int) -> float:
@@ -28,17 +30,22 @@ def _used_share(needs: Needs, unit: Unit, tokens: int) -> float:
 
 
 def _seconds(needs: Needs, unit: Unit, device: Device, tokens: int) -> float:
-    """The longer of reading the weights and multiplying by them."""
+    """Reading the weights and multiplying by them, which overlap, though not wholly where they take equally long."""
     storage, on_cpu = needs.storage, device.name == "cpu"
     slowest = device.float32_flops if storage.dtype == "float32" or on_cpu else device.flops
     arithmetic = 0.0
     for weight in unit.weights:
         format = storage.formats.get(weight.name)
         rate = slowest * GPU_FLOPS_SHARE if not on_cpu else device.flops / CPU_SLOWDOWN[format] if format else slowest
-        arithmetic += 2 * weight.count * _used_share(needs, unit, 1) * tokens / rate
+        products = weight.count * _used_share(needs, unit, 1) * tokens
+        arithmetic += 2 * products / rate * (FEW_ROWS_SLOWDOWN if on_cpu and tokens < FEW_ROWS else 1)
+        if on_cpu and tokens >= FEW_ROWS and len(weight.shape) > 1:
+            arithmetic += (
+                OPERATIONS_PER_RESULT * products / weight.shape[-2 if weight.transposed else -1] / device.flops
+            )
     read = needs.weights(unit, on_cpu) * _used_share(needs, unit, tokens)
     read *= UNTUNED_SLOWDOWN if storage.formats and not device.tuned else 1
-    return max(arithmetic, read / (device.bandwidth * (1 if on_cpu else GPU_BANDWIDTH_SHARE)))
+    return (arithmetic**3 + (read / (device.bandwidth * (1 if on_cpu else GPU_BANDWIDTH_SHARE))) ** 3) ** (1 / 3)
 
 
 def _from_disk(needs: Needs, unit: Unit, device: Device, tokens: int) -> float:
