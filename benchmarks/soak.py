@@ -12,6 +12,7 @@ import random
 import re
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -29,9 +30,9 @@ def mib(status: str, field: str) -> float:
     return int(re.search(rf"{field}:\s+(\d+)", status)[1]) / 1024
 
 
-def client(port: int, seed: int, deadline: float) -> Counter[str]:
+def client(port: int, seed: int, over: threading.Event) -> Counter[str]:
     chance, outcomes = random.Random(seed), Counter[str]()
-    while time.monotonic() < deadline:
+    while not over.is_set():
         words = " ".join(chance.choices(WORDS, k=chance.choice([3, 10, 30, 200])))
         body = {"messages": [{"role": "user", "content": f"Write a story with these words: {words}"}]}
         body |= {"max_tokens": chance.choice([8, 32, 64, 400]), "temperature": chance.choice([0, 1]), "top_p": 0.9}
@@ -72,11 +73,15 @@ def main() -> None:
             began = time.perf_counter()
             refusal = chat(port, {"messages": [{"role": "user", "content": "word " * words}]})
             print(f"{what}: {refusal.status} after {time.perf_counter() - began:.2f} s.")
-        deadline, status = time.monotonic() + options.seconds, Path(f"/proc/{server.pid}/status")
-        clients = [pool.submit(client, port, seed, deadline) for seed in range(options.clients)]
-        for _ in range(10):
-            time.sleep(options.seconds / 10)
-            print(f"{mib(status.read_text(), 'VmRSS') - imports:.0f} MiB", end=", ", flush=True)
+        over, status = threading.Event(), Path(f"/proc/{server.pid}/status")
+        clients = [pool.submit(client, port, seed, over) for seed in range(options.clients)]
+        try:
+            for second in range(1, options.seconds + 1):  # counted, so that time spent suspended is left out
+                time.sleep(1)
+                if second % 60 == 0:
+                    print(f"{mib(status.read_text(), 'VmRSS') - imports:.0f} MiB", end=", ", flush=True)
+        finally:
+            over.set()
         outcomes = sum((one.result() for one in clients), Counter[str]())
         time.sleep(2)
         info, peak = json.loads(get(port, "/info")), mib(status.read_text(), "VmHWM") - imports
