@@ -80,6 +80,7 @@ def main() -> None:
                     one, many = (measure(port, model, size, options.tokens, numbers[name]) for size in (1, clients))
                     server.suspend()
                     results[name].append((one[0], many[0], many[0] / one[0], one[1], many[1]))
+                    print(name, *(f"{figure:.2f}" for figure in results[name][-1]), file=sys.stderr)
     many = f"{clients} clients"
     table = Table(
         "Server", "1 client, tok/s", f"{many}, tok/s", "Ratio", "First token s, 1", f"First token s, {clients}"
