@@ -22,6 +22,7 @@ import transformers
 
 import lowvram
 from lowvram.evaluating import logits_in_chunks
+from lowvram.generation import crowd
 from lowvram.generation.prompts import encode_passage
 from lowvram.planning.tensors import list_weights
 from lowvram.quality.calibration import SEQUENCE_TOKENS
@@ -93,7 +94,17 @@ LOADS = {
     "lowvram int8": {"precision": "int8"},
     "lowvram none, int8 cache": {"precision": "none", "dtype": "float32", "kv_cache": "int8"},
 }
-LAYERS = "lowvram int4, layers only"
+LAYERS, ONE_ROW = "lowvram int4, layers only", "lowvram int8, a token at a time"
+ROWS = [*LOADS, LAYERS, ONE_ROW, *ROUND_TRIPS]
+
+
+@torch.no_grad()
+def logits_one_by_one(model, window):
+    cache = model.lowvram_runtime.new_cache(model, window.shape[1])
+    first = model(input_ids=window[:, :1].to(model.device), **cache).logits[0]
+    return torch.cat(
+        [first, *(crowd.step(model, [token], [*cache.values()]) for token in window[0, 1:-1].tolist())]
+    ).cpu()
 
 
 class Bench:
@@ -137,17 +148,19 @@ class Bench:
             size, count = size + stored, count + weight.count
         return 8 * size / count, self.reference.score(lambda window: predictions(model, window)[0])
 
-    def loaded(self, options):
+    def loaded(self, options, logits=logits_in_chunks):
         if isinstance(options, int):  # that share of the way from int4 to int6
             plan = partial(lowvram.plan, self.name, context=WINDOW_TOKENS, kv_cache="int8")
             least, middle = (plan(precision=name).devices[0].total for name in ("int4", "mixed"))
             options = {"max_memory": {"cpu": least + (middle - least) * options // 50}}
         model = lowvram.load(self.name, context=WINDOW_TOKENS, **options)
-        return model.lowvram_plan.bits_per_weight or 32, self.reference.score(partial(logits_in_chunks, model))
+        return model.lowvram_plan.bits_per_weight or 32, self.reference.score(partial(logits, model))
 
     def measure(self, row):
         if row in LOADS:
             return self.loaded(LOADS[row])
+        if row == ONE_ROW:
+            return self.loaded({"precision": "int8"}, logits_one_by_one)
         if row == LAYERS:
             ours = dict(lowvram.load(self.name, precision="int4", context=WINDOW_TOKENS).named_parameters())
             return self.with_layers(lambda name, _: (PackedTensor.dequantize(ours[name]), ours[name].nbytes))
@@ -177,13 +190,13 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--work", type=Path, required=True, help="a folder for this model and text alone")
     parser.add_argument("--windows", type=int, default=16)
-    parser.add_argument("--only", nargs="*", choices=[*LOADS, LAYERS, *ROUND_TRIPS], metavar="ROW")
+    parser.add_argument("--only", nargs="*", choices=ROWS, metavar="ROW")
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
     file, bench = options.work / "results.json", Bench(options)
     results = json.loads(file.read_text()) if file.exists() else {}
-    for row in [*LOADS, LAYERS, *ROUND_TRIPS] if options.only is None else options.only:
+    for row in ROWS if options.only is None else options.only:
         if row not in results:
             try:
                 bits, scores = bench.measure(row)
