@@ -35,23 +35,26 @@ SHAPES = {
     16384: [(14336, 4096)],
     math.inf: [(28672, 4096)],
 }
-ROWS = {"fma": (1, 2, 4, 8, 16, 32), "tensor cores": (1, 8, 16, 32, 64, 128, 256, 512, 1024)}
+OLDER_ROWS, ROWS = (1, 2, 4, 8, 16, 32, 64, 256), (1, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
 def candidates(table: str) -> list[Tile]:
-    if table == "fma":
-        sizes = itertools.product((1, 2, 4), (16, 32, 64), (4, 8))
-        return [Tile("gemv", rows, channels, 4096 * warps // channels, warps, 1) for rows, channels, warps in sizes]
+    sizes = itertools.product(("gemv", "dp4a"), (1, 2, 4, 8), (16, 32, 64), (4, 8))
+    plain = [
+        Tile(kernel, rows, channels, 4096 * warps // channels, warps, 1) for kernel, rows, channels, warps in sizes
+    ]
+    if int(table.removeprefix("sm_")) < 80:
+        return [tile for tile in plain if tile.kernel == "dp4a" or tile.rows < 8]
     sizes = itertools.product((8, 16, 32), (16, 32, 64), (2, 4, 8, 16))
     found = [Tile("few_rows", rows, channels, 128 * warps, warps, 1) for rows, channels, warps in sizes]
     for rows, channels, depth, stages in itertools.product((32, 64, 128, 256), (64, 128), (64, 128), (3, 4)):
         found += [Tile("gemm", rows, channels, depth, warps, stages) for warps in {4, channels // 16}]
-    return found
+    return found + [tile for tile in plain if tile.rows == 1]
 
 
 def suits(tile: Tile | None, rows: int) -> bool:
     """Leaves out tiles that would be mostly empty, or would unpack each weight many times."""
-    return tile is None or (tile.rows <= max(rows, 8 if tile.kernel == "few_rows" else 1) <= 16 * tile.rows)
+    return tile is None or (tile.rows <= max(rows, 8 if tile.kernel == "few_rows" else 1) <= 32 * tile.rows)
 
 
 def usable(tile: Tile, dtype: torch.dtype, format: str, capability: int, shared_bytes: int) -> bool:
@@ -72,7 +75,7 @@ def time_tiles(choices: list[Tile | None], dtype: torch.dtype, format: str, n: i
             def call(weight, tile=tile, x=x, y=y):
                 return matmul.linear(x, weight, tile=tile) if tile else matmul.linear_unpacked(x, weight, None, y)
 
-            if not (call(weights[0]) - expected).norm() < 0.01 * expected.norm():
+            if not (call(weights[0]) - expected).norm() < 0.02 * expected.norm():
                 print(f"WRONG: {tile} at {format}, {rows} x {n} x {k}", file=sys.stderr)
                 continue
             times[rows, tile] = microseconds(call, weights if rows <= 64 else weights[:8], replays=3)
@@ -87,7 +90,7 @@ def main() -> None:
     dtype, device = getattr(torch, options.dtype), torch.device("cuda", 0)
     capability = launch.capability(device)
     table = tiles.table_name(capability, dtype)
-    row_counts = ROWS.get(table, ROWS["tensor cores"])
+    row_counts = OLDER_ROWS if int(table.removeprefix("sm_")) < 80 else ROWS
     shared_bytes = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
 
     with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:

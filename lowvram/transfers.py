@@ -1,5 +1,7 @@
 """Moving tensors between devices."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -37,7 +39,7 @@ def _staging() -> list[tuple[Tensor, list[torch.cuda.Event]]]:
         return [(torch.empty(STAGING_BYTES, dtype=torch.uint8, pin_memory=True), []) for _ in range(2)]
 
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
+def _upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Copies a large tensor from RAM. The CPU fills one pinned buffer while the card reads the other."""
     if device.type != "cuda" or tensor.nbytes < 2**16 or not tensor.is_contiguous():
         return tensor.to(device)
@@ -51,3 +53,34 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
         target.copy_(buffer[: len(source)].copy_(source), non_blocking=True)
         busy.append(torch.cuda.current_stream(device).record_event())
     return result
+
+
+Upload = Callable[[Tensor, torch.dtype], Tensor]
+
+
+@cache
+def _lane(device: torch.device) -> tuple[torch.cuda.Stream, list[torch.cuda.Event]]:
+    return torch.cuda.Stream(device), []
+
+
+@contextmanager
+def uploading(device: torch.device) -> Iterator[Upload]:
+    """Copies one module's tensors to a card on a stream of their own, while the card computes the module before.
+
+    It first waits for the one before that, so that the card never holds more than two.
+    """
+    if device.type != "cuda":
+        yield lambda tensor, dtype: tensor.to(device, dtype)
+        return
+    (side, ends), main = _lane(device), torch.cuda.current_stream(device)
+
+    def upload(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        (result := _upload(tensor, device).to(dtype)).record_stream(main)
+        return result
+
+    ends.append(main.record_event())
+    if len(ends) > 1:
+        ends.pop(0).synchronize()
+    with torch.cuda.stream(side):
+        yield upload
+    main.wait_stream(side)

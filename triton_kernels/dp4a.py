@@ -114,7 +114,7 @@ def dp4a(
                 codes += (widen(words, planes, word, 0, BITS + TABLE), widen(words, planes, word, 1, BITS + TABLE))
         for r in tl.static_range(ROWS):
             record = x_at[r] + k // 32 * RECORD
-            x_scale, x_sum, _, _ = in_fours(tl.load(record + 8, mask=live, other=0).to(tl.float32, bitcast=True))
+            x_scale, x_sum = in_fours(tl.load(record + 8, mask=live, other=0).to(tl.float32, bitcast=True))[:2]
             dot = _run_sum(codes, record, live)
             if BITS == 8:
                 dot += _run_sum(codes, record + 12, live) * (1 / 254)

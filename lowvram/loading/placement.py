@@ -13,7 +13,7 @@ from lowvram.generation.lazy import Lazy
 from lowvram.planning.footprint import Footprint, Kind, Unit
 from lowvram.planning.memory import IN_RAM, streamable
 from lowvram.planning.plan import Plan
-from lowvram.transfers import send, upload
+from lowvram.transfers import Upload, send, uploading
 from lowvram.weights.tensor import PackedTensor
 
 STREAM_FROM_ROWS = 32  # for each weight: about where copying it to a card takes less time than the CPU's arithmetic
@@ -34,7 +34,7 @@ def moved(value: Any, device: torch.device, old: torch.dtype | None = None, new:
     return value
 
 
-def _copied_to(module: nn.Module, device: torch.device, old: torch.dtype, new: torch.dtype) -> nn.Module:
+def _copied_to(module: nn.Module, upload: Upload, old: torch.dtype, new: torch.dtype) -> nn.Module:
     """A stand-in whose tensors are on a card. They are freed with it."""
 
     def lifted(tensor: Tensor | None) -> Tensor | None:
@@ -42,15 +42,15 @@ def _copied_to(module: nn.Module, device: torch.device, old: torch.dtype, new: t
             return None
         dtype = new if tensor.dtype == old else tensor.dtype
         if isinstance(tensor, PackedTensor):
-            return PackedTensor(tensor.packed.map(lambda part: upload(part, device)), dtype, tensor.transposed)
-        return upload(tensor.detach(), device).to(dtype)
+            return PackedTensor(tensor.packed.map(lambda part: upload(part, part.dtype)), dtype, tensor.transposed)
+        return upload(tensor.detach(), dtype)
 
     twin = copy.copy(module)
     if isinstance(vars(twin).get("forward"), Bound):
         del twin.forward
     twin._parameters = {name: lifted(tensor) for name, tensor in module._parameters.items()}  # type: ignore[misc]
     twin._buffers = {name: lifted(tensor) for name, tensor in module._buffers.items()}
-    twin._modules = {name: child and _copied_to(child, device, old, new) for name, child in module._modules.items()}
+    twin._modules = {name: child and _copied_to(child, upload, old, new) for name, child in module._modules.items()}
     return twin
 
 
@@ -74,7 +74,8 @@ class Visit:
         if anchor.is_cpu and not home.is_cpu and self._is_long(given, (*args, *kwargs.values())):
             token = resident_device.set(anchor.device)
             try:
-                twin = _copied_to(module, home.device, anchor.dtype, outer)
+                with uploading(home.device) as upload:
+                    twin = _copied_to(module, upload, anchor.dtype, outer)
                 result = forward(twin, *moved(args, home.device), **moved(kwargs, home.device))
             finally:
                 resident_device.reset(token)

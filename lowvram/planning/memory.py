@@ -27,6 +27,8 @@ SAMPLING_BYTES = 48  # for each logit: copies in float32, and the sort for top-p
 TOKENIZER_BYTES = 640  # for each token of the vocabulary; `load` reads the tokenizer to find where a turn ends
 # An allocator holds more than is in use, since freed blocks are seldom of the size that is asked for next.
 WORKING_SLACK = 1.3
+PROGRAM_BYTES, GRAPH_BYTES = MIB // 4, 48 * MIB  # for each layer; for CUDA graphs and their stream's cuBLAS workspace
+MOST_REPLAYED_STATE, MOST_DRAFT_ROWS = 128 * MIB, 8
 CUDA_SLACK, CUDA_SEGMENTS = 0.015, 64 * MIB  # for blocks that stay
 
 
@@ -144,15 +146,25 @@ class Needs:
         sampling = SAMPLING_BYTES * job.batch * footprint.vocabulary
         peak = max(activations + max(matmul, attention), sampling)
         drift = min(heap_drift(job.batch * queries * self._narrow) + 8 * MIB, 8 * peak) * (kind == "cpu")
-        return int(WORKING_SLACK * peak) + moving + drift
+        return int(WORKING_SLACK * peak) + moving + drift + self._replays(job, kind, dtype.itemsize)
+
+    def _replays(self, job: Job, kind: str, itemsize: int) -> int:
+        """The buffers of recorded steps, and what the programs themselves take."""
+        footprint, rows = self.footprint, max(job.batch, MOST_DRAFT_ROWS)
+        if not any(unit.cached or unit.state for unit in footprint.units):
+            return 0
+        step = max(peak.at(rows, 1, 1, itemsize) for peak in footprint.peaks)
+        state = sum(unit.state.at(job.batch, 1, job.context, itemsize) for unit in footprint.units)
+        programs = PROGRAM_BYTES * len(footprint.of_kind(Kind.LAYER)) * (kind == "cpu") + GRAPH_BYTES * (kind == "cuda")
+        return 2 * step + programs + 4 * state * (state <= MOST_REPLAYED_STATE)  # before and after, and two to rehearse
 
     def slot(self, away: Iterable[Unit]) -> int:
-        """The most that is copied to a card at once: a layer goes with its experts."""
+        """Room on a card for the layer that runs and the next, which is on its way. Each goes with its experts."""
         sizes: dict[str, int] = {}
         moving = [unit for unit in away if streamable(unit)]
         for unit in moving:
             sizes[unit.layer or unit.path] = sizes.get(unit.layer or unit.path, 0) + self.weights(unit, in_ram=True)
-        return max(sizes.values(), default=0)
+        return sum(sorted(sizes.values())[-2:])
 
     def card_working(self, card: Device, job: Job, slot: int = 0) -> int:
         """Without the part that grows with what the card holds."""

@@ -230,7 +230,7 @@ class Search:
         if not (slot := needs.slot(order[:least])):
             return 0, least
         large = needs.running(cards[0], job._replace(chunk=STREAMED_CHUNK), True) - needs.running(cards[0], job, True)
-        slot += min(large, int(STREAMING_SHARE * cards[0].budget))
+        slot += min(large, max(0, int(STREAMING_SHARE * cards[0].budget) - slot // 2))
         most = max(least, layers[-1] + 1) if not layers or least > layers[0] else layers[0]
         return slot, min(most, self._fewest_away(needs, cards, job, order, slot))
 

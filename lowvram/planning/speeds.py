@@ -6,7 +6,7 @@ from functools import partial
 
 from lowvram.planning.devices import Device
 from lowvram.planning.footprint import Kind, Unit
-from lowvram.planning.memory import IN_RAM, Needs, streamable
+from lowvram.planning.memory import IN_RAM, MOST_DRAFT_ROWS, Needs, streamable
 from lowvram.planning.search import Layout
 from lowvram.planning.sizes import Job
 
@@ -100,5 +100,5 @@ def drafts(
         short, long = (_step(needs, places, devices, rows, cached) for cached in (1, 4097))
         return short, (long - short) / 4096
 
-    rows = 8 if line(8)[0] < 1.6 * line(4)[0] else 4
+    rows = MOST_DRAFT_ROWS if line(MOST_DRAFT_ROWS)[0] < 1.4 * line(4)[0] else 4
     return rows, partial(_relative, line(1), line(rows))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lowvram.generation.cache import Layer, decoder_cache, settings_of
+from lowvram.planning.memory import MOST_REPLAYED_STATE
 from lowvram.replay.nodes import UnsuitedError, leaves, substituted
 
 REHEARSED_TOKENS = 3  # enough that no size is 0 or 1, which torch and models treat apart
@@ -26,6 +27,8 @@ def state_facts(layers: list[Any]) -> Any:
 
 def rehearsal(cache: Any, rows: int) -> Any:
     """A cache like this one with a few of its first row's tokens in every row. It shares an encoder's."""
+    if sum(state.nbytes for state in state_tensors(decoder_cache(cache).layers)) > MOST_REPLAYED_STATE:
+        raise UnsuitedError("its recurrent state is too large to copy")
     settings = replace(settings_of(cache), tokens=REHEARSED_TOKENS + 2)  # type: ignore[type-var]
 
     def shortened(layer: Any) -> Any:

@@ -38,7 +38,7 @@ def check_torch(device: torch.device) -> bool:
 
 
 def check_kernels(device: torch.device) -> None:
-    """Each kind of kernel once: for one row, for many, for very many, for experts, for the fit and for attention."""
+    """Each kind of kernel once: for one row, for many, for very many, experts, a fused step, the fit and attention."""
     kernels = triton_backend(device)
     dtype = torch.bfloat16 if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8 else torch.half
     for format in (INT8, INT5, INT4):
@@ -51,8 +51,19 @@ def check_kernels(device: torch.device) -> None:
         x, ids = torch.randn(2, 576).to(dtype), torch.tensor([1, 0, 0, 1])
         result = kernels.experts(x.to(device), there, ids.to(device))
         _expect(result, reference.experts(x.float(), stack, ids), f"the {format.name} kernel for experts")
+    _check_fused(kernels, device, dtype)
     _check_fit(kernels, device)
     _check_attention(kernels, device, dtype)
+
+
+def _check_fused(kernels: Backend, device: torch.device, dtype: torch.dtype) -> None:
+    stack, x, gains = pack(torch.randn(2, 128, 576) / 24, INT4), torch.randn(1, 576), torch.rand(576) + 0.5
+    there, out = stack.map(lambda part: part.to(device)), torch.zeros(1, 128, dtype=dtype, device=device)
+    parts = [kernels.fused.Part(there.expert(index), None, out) for index in range(2)]
+    norm = kernels.fused.Norm(gains.to(device, dtype), False, 1e-6)
+    kernels.fused.product(x.to(device, dtype), norm, parts, "silu", None, None)()
+    gate, up = (reference.linear(F.rms_norm(x, (576,), gains), stack.expert(index)) for index in range(2))
+    _expect(out, F.silu(gate) * up, "the fused kernel")
 
 
 def _check_fit(kernels: Backend, device: torch.device) -> None:

@@ -20,6 +20,11 @@ CARD = torch.device("cuda", 0)
 each_format = pytest.mark.parametrize("format", FORMATS)
 
 
+def may_round(dtype):
+    """Whether dp4a serves some sizes."""
+    return dtype == torch.float32 or launch.capability(CARD) < 80
+
+
 def test_the_card_passes_its_check():
     assert card_check.run_probe(0).kernel_problem is None
 
@@ -32,7 +37,7 @@ def test_kernels_agree_with_the_reference(rows, experts):
     @settings(max_examples=15)
     @given(cases(rows, (experts,), k=(31, 576, 2100)))
     def run(case):
-        check(case, kernels.linear, kernels.experts, CARD)
+        check(case, kernels.linear, kernels.experts, CARD, may_round(case.dtype))
 
     run()
 
@@ -43,7 +48,7 @@ def test_every_tile_of_this_card_handles_ragged_edges(format, dtype):
     table = tiles.entries(tiles.table_name(launch.capability(CARD), dtype), format)
     for tile in {entry.tile for entry in table if entry.tile}:
         case = Case(format, dtype, rows=tile.rows + 1, n=200, k=2100, layout="last token", bias=True)
-        check(case, partial(matmul.linear, tile=tile), device=CARD)
+        check(case, partial(matmul.linear, tile=tile), device=CARD, rounds_activations=tile.kernel == "dp4a")
 
 
 @each_format
@@ -64,7 +69,7 @@ def test_the_code_for_older_cards_is_right_on_this_one(format, older, monkeypatc
         monkeypatch.setattr(matmul, cached, getattr(matmul, cached).__wrapped__)
     kernels = backends.triton_backend(CARD)
     for rows, experts in ((1, 0), (12, 0), (100, 0), (3000, 0), (1, 5), (9, 5)):
-        check(Case(format, torch.float16, rows, experts=experts), kernels.linear, kernels.experts, CARD)
+        check(Case(format, torch.float16, rows, experts=experts), kernels.linear, kernels.experts, CARD, older < 80)
 
 
 @each_format
@@ -77,7 +82,7 @@ def test_a_large_matmul_is_right_repeatable_and_can_be_captured(format, rows):
         second = matmul.linear(x, weight)
     graph.replay()
     assert torch.equal(first, second)
-    assert error(first, reference.linear(x.float(), weight)) < 2e-3
+    assert error(first, reference.linear(x.float(), weight)) < (1e-2 if may_round(x.dtype) else 2e-3)
 
 
 def test_offsets_past_two_to_the_31st():

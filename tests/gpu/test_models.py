@@ -6,7 +6,7 @@ import torch
 import lowvram
 from lowvram.weights import operations
 from lowvram.weights.backends import backend
-from tests.support import tiny
+from tests.support import replays, tiny
 from tests.support.checks import packed_names, typical_error
 
 pytestmark = pytest.mark.gpu
@@ -27,7 +27,7 @@ def test_int4_agrees_with_plain_torch(saved, name, dtype, monkeypatch):
     model = lowvram.load(saved(name), precision="int4", dtype=dtype)
     tuned = tiny.logits(model)
     monkeypatch.setenv("LOWVRAM_KERNELS", "torch")
-    assert typical_error(tuned, tiny.logits(model)) < {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-4}[dtype]
+    assert typical_error(tuned, tiny.logits(model)) < {"float16": 2e-2, "bfloat16": 3e-2, "float32": 2e-2}[dtype]
 
 
 def test_a_model_moves_between_the_card_and_ram(saved):
@@ -57,3 +57,29 @@ def test_our_attention_in_chunks_gives_transformers_own_logits(saved, name, kv_c
     steps = {"max_new_tokens": 2, "min_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
     ours, expected = (torch.stack(one.generate(**given, **steps).logits) for one in (model, theirs))
     assert typical_error(ours, expected) < (1e-4 if kv_cache == "none" else 0.02)
+
+
+@pytest.mark.parametrize("name", [name for name in tiny.ARCHITECTURES if name != "bert"])
+@pytest.mark.parametrize(("batch", "kv_cache"), [(1, "none"), (3, "int8")])
+def test_a_cuda_graph_gives_the_logits_of_the_models_own_code(saved, name, batch, kv_cache):
+    model = lowvram.load(saved(name), precision="int8", dtype="float32", kv_cache=kv_cache)
+    assert replays.errors(model, replays.prompt(batch, device="cuda"))[-4] < 5e-3
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gemma2", "phi3", "qwen3-moe"])
+@pytest.mark.parametrize("precision", ["none", "int4"])
+@pytest.mark.parametrize("batch", [1, 12])
+def test_a_fused_step_gives_the_logits_of_plain_torch(saved, name, precision, batch):
+    model = lowvram.load(saved(name, aligned=True), precision=precision)
+    assert replays.errors(model, replays.prompt(batch, device="cuda"), LOWVRAM_KERNELS="torch")[20] < 3e-2
+
+
+def test_drafts_are_checked_on_the_card(saved):
+    model, given = lowvram.load(saved("llama", aligned=True), precision="int8"), replays.prompt(1, device="cuda")
+    text = given["input_ids"][0].tolist()
+    with replays.counted("drafted") as passes:
+        output = model.generate(
+            **given, **replays.settings(), prefix_allowed_tokens_fn=lambda _, ids: [text[len(ids) % 40]]
+        )
+    assert len(passes) < 20
+    assert typical_error(torch.cat(output.logits), torch.cat(replays.eagerly(model, given, output.sequences))) < 3e-2

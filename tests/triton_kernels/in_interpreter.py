@@ -10,6 +10,7 @@ from lowvram.triton_kernels.tiles import Tile
 
 import lowvram
 from lowvram.replay import fusion, on_card
+from lowvram.weights import card_probe
 from lowvram.weights.backends import backend
 from lowvram.weights.formats import FORMATS
 from tests.support import attention_cases, fit_cases, replays, tiny
@@ -109,6 +110,10 @@ def test_a_fused_step_gives_the_logits_of_plain_torch(saved, monkeypatch, name, 
 @given(attention_cases.cases(tokens=(1, 63, 130, 300)))
 def test_attention_agrees_with_the_definition(case):
     attention_cases.check(case, KERNELS.attend)
+
+
+def test_a_cards_check_of_the_fused_kernel_passes():
+    card_probe._check_fused(KERNELS, torch.device("cpu"), torch.float16)
 
 
 @settings(max_examples=8)
