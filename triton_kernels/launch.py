@@ -67,7 +67,7 @@ def _coding(format: str) -> tuple[int, int]:
 
 
 def _tiled(kernel: Any, tile: Tile, dtype: torch.dtype, constants: tuple, aligned_n: bool = True) -> Build:
-    registers = 168 if tile.kernel in ("gemv", "dp4a") and tile.rows >= 4 else None
+    registers = {4: 168, 8: 255}.get(tile.rows) if tile.kernel in ("gemv", "dp4a") else None
     constants += tile.kernel, tile.rows, tile.channels, tile.depth
     return Build(kernel, dtype, constants, tile.warps, tile.stages, aligned_n, registers)
 
