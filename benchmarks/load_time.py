@@ -1,14 +1,13 @@
 """Seconds from a checkpoint to an int4 model: lowvram's first and later loads, beside bitsandbytes and llama.cpp.
 
-    python -m benchmarks.load_time HuggingFaceTB/SmolLM2-1.7B-Instruct --convert llama.cpp/convert_hf_to_gguf.py
+    python -m benchmarks.load_time HuggingFaceTB/SmolLM2-1.7B-Instruct --convert convert_hf_to_gguf.py --programs bin
 
 Each runs in a process of its own, and is timed from after its imports. lowvram's first load starts from an empty cache
-folder, so it compiles its kernels too. llama.cpp converts, runs the same calibration tokens in float16, and quantizes
-to Q4_K_M. Its own tool would also gather and apply an importance matrix, so its time here is a lower bound.
+folder, so it compiles its kernels too. llama.cpp converts, gathers an importance matrix on the same text, and
+quantizes to Q4_K_M with it.
 """
 
 import argparse
-import ctypes
 import multiprocessing
 import os
 import subprocess
@@ -16,6 +15,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 
@@ -42,35 +42,20 @@ def bitsandbytes_load(model: str) -> float:
     )
 
 
-def llama_cpp_steps(model: str, convert: Path, work: str) -> list[float]:
-    import llama_cpp
+def llama_cpp_steps(model: str, convert: Path, programs: Path, work: str) -> list[float]:
     import transformers
 
-    from lowvram.generation.prompts import encode_passage
-    from lowvram.quality.calibration import SEQUENCE_TOKENS
     from lowvram.quality.texts import calibration_passages
 
-    folder, whole, small = (
-        Path(transformers.utils.cached_file(model, "config.json")).parent,
-        f"{work}/f16",
-        f"{work}/q4",
+    folder, threads = Path(transformers.utils.cached_file(model, "config.json")).parent, str(os.cpu_count())
+    whole, text, matrix = (f"{work}/{name}" for name in ("f16.gguf", "text", "matrix.gguf"))
+    Path(text).write_text("\n\n".join(calibration_passages("auto")), encoding="utf-8")
+    commands = (
+        [sys.executable, convert, folder, "--outtype", "f16", "--outfile", whole],
+        [programs / "llama-imatrix", "-m", whole, "-f", text, "-o", matrix, "-c", "256", "-t", threads, "--no-ppl"],
+        [programs / "llama-quantize", "--imatrix", matrix, whole, f"{work}/small.gguf", "Q4_K_M", threads],
     )
-    tokenizer, threads = transformers.AutoTokenizer.from_pretrained(model), os.cpu_count()
-
-    def calibrate() -> None:
-        llama = llama_cpp.Llama(whole, n_threads=threads, n_threads_batch=threads, verbose=False)
-        for passage in calibration_passages("auto"):
-            llama.reset()
-            llama.eval(encode_passage(tokenizer, passage)[:SEQUENCE_TOKENS])
-
-    def quantize() -> None:
-        settings = llama_cpp.llama_model_quantize_default_params()
-        settings.ftype, settings.nthread = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M, threads
-        if llama_cpp.llama_model_quantize(whole.encode(), small.encode(), ctypes.byref(settings)):
-            raise RuntimeError("llama.cpp could not quantize the model")
-
-    command = [sys.executable, convert, folder, "--outtype", "f16", "--outfile", whole]
-    return [timed(lambda: subprocess.run(command, check=True, capture_output=True)), timed(calibrate), timed(quantize)]
+    return [timed(partial(subprocess.run, command, check=True, capture_output=True)) for command in commands]
 
 
 def apart(function, *arguments):
@@ -82,6 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--convert", type=Path, help="llama.cpp's convert_hf_to_gguf.py; without it that is left out")
+    parser.add_argument("--programs", type=Path, default=Path(), help="the folder of llama-imatrix and llama-quantize")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
         peer = apart(bitsandbytes_load, options.model)
@@ -89,7 +75,7 @@ def main() -> None:
         print(f"lowvram, first load {first:.1f} s; later load {later:.1f} s")
         print(f"bitsandbytes NF4 {peer:.1f} s; later load / this {later / peer:.2f}")
         if options.convert:
-            steps = apart(llama_cpp_steps, options.model, options.convert, work)
+            steps = apart(llama_cpp_steps, options.model, options.convert, options.programs, work)
             print(
                 f"llama.cpp {' + '.join(f'{step:.1f}' for step in steps)} s; first load / this {first / sum(steps):.2f}"
             )

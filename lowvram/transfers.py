@@ -1,5 +1,6 @@
 """Moving tensors between devices."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -10,6 +11,7 @@ from torch import Tensor
 from lowvram.errors import warn
 
 STAGING_BYTES = 2**25  # of each of the two pinned buffers
+_one_filler = threading.Lock()
 
 
 @cache
@@ -46,12 +48,13 @@ def _upload(tensor: Tensor, device: torch.device) -> Tensor:
     result, buffers = torch.empty_like(tensor, device=device), _staging()
     pieces = (whole.detach().view(-1).view(torch.uint8).split(STAGING_BYTES) for whole in (tensor, result))
     for source, target in zip(*pieces, strict=True):
-        buffers.reverse()
-        buffer, busy = buffers[0]
-        if busy:
-            busy.pop().synchronize()
-        target.copy_(buffer[: len(source)].copy_(source), non_blocking=True)
-        busy.append(torch.cuda.current_stream(device).record_event())
+        with _one_filler:
+            buffers.reverse()
+            buffer, busy = buffers[0]
+            if busy:
+                busy.pop().synchronize()
+            target.copy_(buffer[: len(source)].copy_(source), non_blocking=True)
+            busy.append(torch.cuda.current_stream(device).record_event())
     return result
 
 

@@ -15,13 +15,15 @@ from torch import Tensor
 
 from lowvram.generation.cache import decoder_cache, our_layers, recording
 from lowvram.generation.prefill import changing_rotaries
+from lowvram.planning.families import replays_growing_tensors
 from lowvram.replay import nodes as n
 from lowvram.replay.program import Arenas, Program
 from lowvram.replay.states import REHEARSED_TOKENS, rehearsal, state_facts, state_tensors
 from lowvram.replay.tape import Tape, plain_attention
 
-# Rounded activations magnify differences in the last bit, and now and then a router sends a token elsewhere for them.
-USUAL_DIVERGENCE, LARGEST_DIVERGENCE = 0.01, 0.1
+# Rounded activations magnify differences in the last bit: on SmolLM2-1.7B's rehearsals, to 6% of the logits and a KL
+# divergence of 0.024. Now and then a router sends a token elsewhere for them, so only the better of two must be close.
+USUAL_ERROR, LARGEST_ERROR = 0.12, 0.5
 
 
 class Step(NamedTuple):
@@ -89,21 +91,26 @@ def _record(model: Any, step: Step) -> tuple[n.Recording, Any]:
     return replace(found, nodes=n.needed_for(found.nodes, found.outputs)), output
 
 
-def _generalized(first: n.Recording, second: n.Recording, windowed: bool) -> n.Recording:
+def _generalized(first: n.Recording, second: n.Recording, windowed: bool, model_type: str) -> n.Recording:
     nodes, sizes, mask = (
         n.generalized(getattr(first, name), getattr(second, name), REHEARSED_TOKENS)
         for name in ("nodes", "sizes", "mask")
     )
-    for node in nodes if windowed else ():  # the mask of padding is all that goes on growing past a window
+    for node in nodes:  # the mask of padding is all that goes on growing past a window
         masks = node.operation is plain_attention or n.buffers(node.args) == [mask.buffer]
-        if not masks and any(map(n.grows, n.leaves(node[1:]))):
+        growing = [] if masks else [leaf for leaf in n.leaves(node[1:]) if n.grows(leaf)]
+        if growing and windowed:
             raise n.UnsuitedError("it computes on a sliding cache outside attention")
+        if n.View in map(type, growing) and not replays_growing_tensors(model_type):
+            raise n.UnsuitedError("it computes on the cache outside attention, which may change with its length")
     return replace(first, nodes=nodes, sizes=sizes, mask=mask)
 
 
-def _divergence(ours: Tensor, theirs: Tensor) -> float:
-    p, q = theirs.float().log_softmax(-1), ours.float().log_softmax(-1)
-    return float(torch.where(p.isfinite(), p.exp() * (p - q), 0).sum(-1).mean())
+def _error(ours: Tensor, theirs: Tensor) -> float:
+    """Relative to the logits' spread. Some models mask tokens with -inf, or the lowest number."""
+    used = theirs.float() > -1e4
+    ours, theirs = ours.float()[used], theirs.float()[used]
+    return float((ours - theirs).norm() / (theirs - theirs.mean()).norm().clamp_min(1e-30))
 
 
 def learn(model: Any, step: Step, arenas: Arenas) -> Learned:
@@ -120,12 +127,14 @@ def learn(model: Any, step: Step, arenas: Arenas) -> Learned:
         steps = list(rehearsed())
         (first, output), (second, later) = (_record(model, one) for one in steps)
         windowed = any(layer.window for layer in our_layers(step.cache))
-        program = Program(_generalized(first, second, windowed), decoder_cache(steps[0].cache).layers, arenas)
-        divergences = [
-            _divergence(program.run(one.tokens, [one.cache], None if step.mask is None else one.mask), expected.logits)
+        program = Program(
+            _generalized(first, second, windowed, model.config.model_type), decoder_cache(steps[0].cache).layers, arenas
+        )
+        errors = [
+            _error(program.run(one.tokens, [one.cache], None if step.mask is None else one.mask), expected.logits)
             for one, expected in zip(rehearsed(), (output, later), strict=True)
         ]
-    if not (min(divergences) < USUAL_DIVERGENCE and sum(divergences) < LARGEST_DIVERGENCE):
+    if not (min(errors) < USUAL_ERROR and sum(errors) < LARGEST_ERROR):
         raise n.UnsuitedError("a replay gave other logits")
     key = next(key for key in output if output[key] is steps[0].cache)
     kind: Any = type(output)

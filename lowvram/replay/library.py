@@ -73,7 +73,7 @@ class Library:
     def __init__(self, stamped: list[Any] | None) -> None:
         self.stamp = stamped
         self._programs: OrderedDict[Any, Learned | str] = OrderedDict()  # or why there can be none
-        self._arenas: Arenas = {}
+        self._arenas = Arenas()
         self._lock = threading.RLock()  # over the arenas
 
     def find(self, model: Any, step: Step) -> Learned:
@@ -81,7 +81,7 @@ class Library:
         settings, layers = settings_of(step.cache), decoder_cache(step.cache).layers
         assert settings
         shapes = [(name, tensor.shape, tensor.dtype) for name, tensor in step.tokens.items()]
-        cached = [(store.floats.dtype, store.int8) for layer in our_layers(step.cache) for store in layer.stores[:1]]
+        cached = [(one.window, s.floats.dtype, s.int8) for one in our_layers(step.cache) for s in one.stores[:1]]
         plain = {name: value if type(value) in _SIMPLE else type(value) for name, value in step.others.items()}
         key = repr((shapes, step.mask is None, cached, settings.lazy, state_facts(layers), sorted(plain.items())))
         with self._lock:

@@ -1,6 +1,8 @@
 """Turning one device's operations into steps, and runs of steps into calls. Here torch runs them all."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -14,6 +16,9 @@ from lowvram.weights.backends import backend
 aten = torch.ops.aten
 
 Call = Callable[[], object]
+Graphs = dict[torch.device, torch.cuda.CUDAGraph]  # each card's first, whose memory the later ones share
+
+_one_capture = threading.Lock()
 
 
 @cache
@@ -34,11 +39,11 @@ def _and_copy(operation: Any, args: tuple, kwargs: dict[str, Any], results: tupl
 
 
 class Lowering:
-    def __init__(self, device: torch.device, layers: list[Any], extents: Extents | None) -> None:
+    def __init__(self, device: torch.device, layers: list[Any], extents: Extents | None, graphs: Graphs) -> None:
         self.device, self._extents, self._spares = device, extents, dict[Any, Tensor]()
         self.kept: list[Any] = []  # all else that steps hold only the address of
         self.stores: list[Any] = [getattr(layer, "stores", None) for layer in layers]  # which show the cache's kind
-        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self._first_graphs = graphs
 
     def rewritten(self, recording: n.Recording) -> n.Recording:
         return recording
@@ -63,17 +68,17 @@ class Lowering:
         return partial(_and_copy, *node)
 
     def link(self, steps: list[Any]) -> list[Call]:
-        if self._pool is None:
+        if self.device.type != "cuda":
             return steps
-        graph, stream = torch.cuda.CUDAGraph(), _capturing_stream(self.device)
-        stream.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.device(self.device), torch.cuda.stream(stream):
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        graph, first = torch.cuda.CUDAGraph(), self._first_graphs.get(self.device)
+        with _capturing(self.device):
+            graph.capture_begin(first.pool() if first else None, capture_error_mode="thread_local")
             try:
                 for step in steps:
                     step()
             finally:
                 graph.capture_end()
+        self._first_graphs.setdefault(self.device, graph)
         self.kept.append(steps)
         return [graph.replay]
 
@@ -118,18 +123,27 @@ class Lowering:
 
 
 @cache
-def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
-    """cuBLAS keeps a workspace for each stream, which must not come from the memory of a graph."""
-    with torch.cuda.stream(stream := torch.cuda.Stream(device)):
-        matrix = torch.ones(16, 16, device=device)
-        torch.addmm(matrix[0], matrix @ matrix, matrix)
-    return stream
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
-def lowering_for(device: torch.device, layers: list[Any], extents: Extents | None) -> Lowering:
+@contextmanager
+def _capturing(device: torch.device) -> Iterator[None]:
+    """cuBLAS gets a new workspace, in the graph's own memory: torch frees a stream's usual one with any graph."""
+    with _one_capture, torch.cuda.device(device):
+        _stream(device).wait_stream(torch.cuda.current_stream(device))
+        torch._C._cuda_clearCublasWorkspaces()
+        try:
+            with torch.cuda.stream(_stream(device)):
+                yield
+        finally:
+            torch._C._cuda_clearCublasWorkspaces()
+
+
+def lowering_for(device: torch.device, layers: list[Any], extents: Extents | None, graphs: Graphs) -> Lowering:
     kind, name = Lowering, backend(device).name
     if name == "cpu":
         from lowvram.replay.on_cpu import OnCpu as kind  # which needs numba
     elif name == "triton":
         from lowvram.replay.on_card import OnCard as kind
-    return kind(device, layers, extents)
+    return kind(device, layers, extents, graphs)

@@ -15,12 +15,15 @@ from torch import Tensor
 
 from lowvram.generation.cache import cached_tokens, decoder_cache
 from lowvram.replay import nodes as n
-from lowvram.replay.lowering import Lowering, lowering_for
+from lowvram.replay.lowering import Graphs, Lowering, lowering_for
 from lowvram.replay.native import Extents, with_native_attention
 from lowvram.replay.states import state_tensors
 from lowvram.weights.packed import padded
 
-Arenas = dict[torch.device, Tensor]
+
+class Arenas(dict[torch.device, Tensor]):
+    def __init__(self) -> None:
+        self.graphs: Graphs = {}
 
 
 def _lay_out(recording: n.Recording) -> tuple[dict[int, int], dict[torch.device, int]]:
@@ -98,7 +101,9 @@ class Program:
         self.rows = recording.logits.shape[0]
         devices = {leaf.device for node in recording.nodes for leaf in node.results if type(leaf) is n.View}
         self._extents = {device: Extents(device, indices, self.rows) for device, indices in native.items()}
-        lowerings = {one: lowering_for(one, layers, self._extents.get(one)) for one in devices | set(native)}
+        lowerings = {
+            one: lowering_for(one, layers, self._extents.get(one), arenas.graphs) for one in devices | set(native)
+        }
         for lowering in lowerings.values():
             recording = lowering.rewritten(recording)
         offsets, totals = _lay_out(recording)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 import weakref
 
 import pytest
@@ -66,6 +67,23 @@ def test_widths_that_need_no_padding_and_a_reused_cache(tmp_path, replays):
     second = model.generate(**given, **STEPS, past_key_values=copy.deepcopy(first.past_key_values))
     assert len(replays) == 78
     assert max(map(error, second.logits, eagerly(model, given, second.sequences))) < 2e-3
+
+
+def test_a_cache_that_was_made_without_the_config_keeps_the_window(saved):
+    model, given, cache = lowvram.load(saved("mistral"), precision="int8"), prompt(1), transformers.DynamicCache()
+    usual = model.generate(**given, **STEPS)
+    with torch.no_grad():
+        model(given["input_ids"][:, :30], past_key_values=cache)
+    with warnings.catch_warnings(action="ignore"):
+        assert max(map(error, model.generate(**given, **STEPS, past_key_values=cache).logits, usual.logits)) < 2e-3
+
+
+def test_a_branch_that_only_a_long_cache_takes_is_not_lost(tmp_path, replays):
+    config = transformers.DogeConfig(**tiny.SIZES | {"hidden_size": 128}, keep_window_size=16)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    with pytest.warns(LowVramWarning, match="may change with its length"):
+        lowvram.load(tmp_path, precision="int8").generate(**prompt(1), **STEPS)
+    assert not replays
 
 
 def test_a_change_to_the_model_between_calls_is_seen(saved):
