@@ -109,10 +109,11 @@ def commit(stage: Path, target: Path, manifest: Manifest) -> None:
     _sync(target)
     for file in stale:
         file.unlink()
+    _move(stage, target, [file for file in stage.rglob("*") if file.is_file()])
 
 
 def _finish_leftovers(target: Path) -> None:
-    """After the switch, the other files follow. Weights that config.json does not name are removed."""
+    """The other files follow a switch that was cut short. Weights that config.json does not name are removed."""
     if (manifest := earlier_save(target)) is None:
         return
     stage = target / WORK / manifest.id

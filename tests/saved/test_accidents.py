@@ -142,6 +142,12 @@ def test_a_damaged_save_is_refused_by_the_name_of_the_file(out, damage, precisio
         lowvram.load(out, precision=precision)
 
 
+def test_a_folder_that_appears_during_the_save_gets_every_file(model, out, tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "check_room", lambda _stage, target, _needed: target.mkdir())
+    model.save_pretrained(tmp_path / "late")
+    assert contents(tmp_path / "late") == contents(out)
+
+
 def test_a_newer_format_and_a_config_of_another_shape_are_refused(out):
     stamp = json.loads((out / "config.json").read_text())["quantization_config"]
     edit_config(out, quantization_config=stamp | {"format_version": 2})
