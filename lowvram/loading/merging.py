@@ -72,6 +72,13 @@ def _with_rows(base: Tensor, tokens: list[int], new: Deferred) -> Deferred:
     return _derived(base, read)
 
 
+def _may_stand_for(key: str, name: str) -> bool:
+    """A checkpoint may order or prefix a name's words otherwise, and within a layer rename them."""
+    stored, own = key.split("."), name.split(".")
+    alike = any(map(str.isdigit, own)) or set(stored) <= set(own) or set(own) <= set(stored)
+    return alike and stored[-2:] == own[-2:]
+
+
 class Changes:
     """What one adapter does to a model. Each of its tensors is used, or the load is refused."""
 
@@ -98,8 +105,7 @@ class Changes:
         for name, new in self.whole.items():
             if name in own and own[name].shape != new.shape:
                 raise self._misfit(f"{name} is {list(new.shape)} there, and {list(own[name].shape)} here")
-            ending = ".".join(name.split(".")[-2:])
-            stored = [key for key in tensors if f".{key}".endswith(f".{ending}")]
+            stored = [key for key in tensors if _may_stand_for(key, name)]
             if name in own and not any(tensors[key].shape == new.shape for key in stored):
                 tensors |= dict.fromkeys(stored or [name], new)
         for path in [path for path in self.modules if own_name(f"{path}.")[:-1] not in modules]:

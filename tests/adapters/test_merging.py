@@ -84,6 +84,20 @@ def test_an_adapter_brings_its_classifier(saved, trained):
     assert error(tiny.logits(lowvram.load(adapter, precision="none")), tiny.logits(theirs)) < 1e-5
 
 
+@pytest.mark.filterwarnings("error::lowvram.LowVramWarning")
+@pytest.mark.parametrize("family", ["bart", "roberta"])
+def test_a_heads_tensors_are_not_taken_for_their_namesakes_in_the_layers(trained, tmp_path, family):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 64}
+    more = {"decoder_layers": 1, "decoder_attention_heads": 2} if family == "bart" else {}
+    config = transformers.AutoConfig.for_model(family, **sizes, **more)
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path / "base")
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base", num_labels=5)
+    head, target = ("classification_head", "q_proj") if family == "bart" else ("classifier", "query")
+    theirs, adapter = trained(classifier, task_type="SEQ_CLS", target_modules=[target], modules_to_save=[head])
+    ids = torch.tensor([[0, 5, 6, 2]])
+    assert error(lowvram.load(adapter, precision="none")(ids).logits, theirs(ids).logits) < 1e-5
+
+
 def test_an_adapter_for_experts_by_their_checkpoints_names(saved, trained):
     """As transformers 4 had them, each a Linear of its own."""
     _, adapter = trained(base(saved, "mixtral"), target_modules=["q_proj"])
