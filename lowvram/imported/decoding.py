@@ -84,6 +84,8 @@ def group_index(tensor: Deferred, groups: int, group: int) -> Tensor | None:
         return None
     if index.min() < 0 or index.max() >= groups:
         raise CheckpointError(f"{tensor.origin} names groups that its weight does not have.")
+    if len(index.unique()) < groups:
+        raise CheckpointError(f"{tensor.origin} is damaged: it gives no input to some of its weight's groups.")
     return index
 
 

@@ -216,6 +216,13 @@ def test_a_damaged_value_is_refused_by_name(copied, case, name, value):
         lowvram.load(folder)
 
 
+def test_an_order_of_inputs_that_was_never_filled_in_is_refused(copied):
+    with tensors_of(folder := copied("llama.gptq-int4")) as tensors:
+        tensors["model.layers.0.mlp.down_proj.g_idx"].zero_()
+    with pytest.raises(LowVramError, match=r"down_proj\.g_idx .* is damaged"):
+        lowvram.load(folder)
+
+
 def test_packed_bytes_are_never_read_as_weights(copied):
     for case in ("llama.bnb-nf4", "llama.bnb-int8", "llama.gptq-int4", "llama.fp8-tensor", "gpt-oss.mxfp4"):
         edit_config(folder := copied(case), quantization_config=None)
