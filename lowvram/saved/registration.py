@@ -17,6 +17,12 @@ from lowvram.errors import LowVramError
 from lowvram.loading.source import HubOptions, Source
 from lowvram.saved.manifest import is_stamp
 
+# from_pretrained's own options, which ask for nothing while they are false or empty.
+_OFF = (
+    *("force_download", "ignore_mismatched_sizes", "key_mapping", "low_cpu_mem_usage", "output_loading_info"),
+    *("proxies", "resume_download", "subfolder", "use_kernels"),
+)
+
 
 def _is_saved(name: object, options: dict[str, Any]) -> bool:
     if not isinstance(name, str | os.PathLike):
@@ -40,7 +46,7 @@ def register(load: Callable[..., Any]) -> None:
             return theirs(cls, pretrained_model_name_or_path, *args, **options)
         adapter = (options.pop("adapter_kwargs", None) or {}).get("_adapter_model_path")
         given = {name: value for name, value in options.items() if not name.startswith("_") and name != "name_or_path"}
-        given = {name: value for name, value in given.items() if value or (name == "token" and value is False)}
+        given = {name: value for name, value in given.items() if value or (value is not None and name not in _OFF)}
         return load(pretrained_model_name_or_path, model_class=cls, adapter=adapter, **given)
 
     from_pretrained.reads_lowvram = True  # type: ignore[attr-defined]

@@ -155,6 +155,12 @@ expected = lowvram.load(sys.argv[1])(ids).logits
 for kind in (transformers.AutoModelForCausalLM, transformers.LlamaForCausalLM):
     assert torch.equal(kind.from_pretrained(sys.argv[1], device_map="auto", dtype="auto")(ids).logits, expected)
     assert not hasattr(kind.from_pretrained(sys.argv[2]), "lowvram_plan")
+assert transformers.LlamaForCausalLM.from_pretrained(sys.argv[1], force_download=False, token=None).lowvram_plan
+try:
+    transformers.LlamaForCausalLM.from_pretrained(sys.argv[1], pad_token_id=0)
+    sys.exit("an option was dropped")
+except lowvram.LowVramError as error:
+    assert "pad_token_id" in str(error)
 """
 
 
