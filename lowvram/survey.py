@@ -16,7 +16,7 @@ from lowvram.loading.architecture import Architecture, Request, read_architectur
 from lowvram.loading.binding import assign
 from lowvram.loading.compatibility import translate
 from lowvram.loading.config_checks import take_quantization
-from lowvram.loading.source import HubOptions, Source, find_source
+from lowvram.loading.source import ADAPTER_CONFIG, HubOptions, Source, find_source
 from lowvram.planning.devices import Hardware
 from lowvram.planning.footprint import Footprint, measure
 from lowvram.planning.hardware import describe
@@ -46,8 +46,15 @@ class Survey:
 
     @property
     def name(self) -> str:
-        """What loads the same weights again. PEFT notes it as the base of an adapter that is trained on them."""
-        return (self.source, *self.source.adapters)[-1].name
+        """What loads the same weights again. PEFT notes it as the base of an adapter that is trained on them.
+
+        No name does if an adapter was given another base than its own. That is then said in place of a name.
+        """
+        names = [one.name for one in (self.source, *self.source.adapters)]
+        stated = [
+            (adapter.json(ADAPTER_CONFIG) or {}).get("base_model_name_or_path") for adapter in self.source.adapters
+        ]
+        return names[-1] if stated == names[:-1] else " with the adapter ".join(names)
 
     @property
     def offload_folder(self) -> Path | None:

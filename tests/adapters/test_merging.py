@@ -153,6 +153,13 @@ def test_what_cannot_be_merged_is_refused_by_name(saved, trained, fields, messag
         lowvram.load(adapter)
 
 
+def test_an_adapter_on_another_base_does_not_lend_the_model_its_name(saved, trained, folder):
+    _, adapter = trained(base(saved, "llama"), **ALL)
+    assert lowvram.load(adapter).name_or_path == str(adapter)
+    with pytest.raises(LowVramError, match="with the adapter"):
+        lowvram.load(lowvram.load(folder, adapter=adapter).name_or_path)
+
+
 def test_a_config_that_windows_saved_gives_the_same_model(saved, trained):
     _, adapter = trained(base(saved, "llama"), **ALL)
     expected, file = tiny.logits(lowvram.load(adapter)), adapter / "adapter_config.json"
