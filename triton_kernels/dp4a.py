@@ -65,9 +65,8 @@ def round_rows(
 def _dot(codes: tl.tensor, x: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Adds the products of four unsigned codes and four signed inputs."""
     if PLAIN:
-        for byte in tl.static_range(4):
-            total += ((codes >> 8 * byte) & 255) * ((x << (24 - 8 * byte)) >> 24)
-        return total
+        shifts = tl.arange(0, 4)[None, None, :] * 8
+        return total + tl.sum(((codes[:, :, None] >> shifts) & 255) * ((x[:, :, None] << (24 - shifts)) >> 24), 2)
     else:
         return tl.inline_asm_elementwise(
             "dp4a.u32.s32 $0, $1, $2, $3;", "=r,r,r,r", [codes, x, total], tl.int32, True, 1

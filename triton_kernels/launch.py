@@ -68,6 +68,9 @@ def _coding(format: str) -> tuple[int, int]:
 
 def _tiled(kernel: Any, tile: Tile, dtype: torch.dtype, constants: tuple, aligned_n: bool = True) -> Build:
     registers = {4: 168, 8: 255}.get(tile.rows) if tile.kernel in ("gemv", "dp4a") else None
+    registers = (
+        96 if (tile.kernel, tile.rows, tile.channels) == ("few_rows", 8, 16) and constants[0] == 4 else registers
+    )
     constants += tile.kernel, tile.rows, tile.channels, tile.depth
     return Build(kernel, dtype, constants, tile.warps, tile.stages, aligned_n, registers)
 

@@ -51,7 +51,8 @@ def check_kernels(device: torch.device) -> None:
         x, ids = torch.randn(2, 576).to(dtype), torch.tensor([1, 0, 0, 1])
         result = kernels.experts(x.to(device), there, ids.to(device))
         _expect(result, reference.experts(x.float(), stack, ids), f"the {format.name} kernel for experts")
-    _check_fused(kernels, device, dtype)
+    if kernels.fused:
+        _check_fused(kernels, device, dtype)
     _check_fit(kernels, device)
     _check_attention(kernels, device, dtype)
 

@@ -30,6 +30,10 @@ print(round(float(product)), compiled.compiled("matmul")["run"].cache_hits)
 """
 
 
+def is_here(isa):
+    return all(llvm.get_host_cpu_features().get(need[1:]) for need in isa.needs)
+
+
 def target(isa):
     if isa.needs and platform.machine().lower() not in ("x86_64", "amd64"):
         pytest.skip("LLVM here has no x86 target")
@@ -37,13 +41,15 @@ def target(isa):
 
 
 @each_set
-def test_each_path_compiles_to_its_instructions(isa):
+def test_each_path_that_this_cpu_lacks_compiles_to_its_instructions(isa):
+    if is_here(isa):
+        pytest.skip("it is run instead")
     assert TARGETS[isa][1] in python("-c", ASSEMBLY, **target(isa)).stdout
 
 
 @each_set
 def test_each_path_that_this_cpu_has_is_right(isa):
-    if not all(llvm.get_host_cpu_features().get(need[1:]) for need in isa.needs):
+    if not is_here(isa):
         pytest.skip(f"this CPU has no {isa.name}")
     if isa is host_instruction_set():
         pytest.skip("the other tests run on this path")
