@@ -27,7 +27,13 @@ def token_times(model: Any, ids: Tensor, count: int, **options: Any) -> list[flo
         times.append(time.perf_counter() - began)
         return tokens.new_zeros(len(tokens), dtype=torch.bool)
 
-    settings = {"max_new_tokens": count, "eos_token_id": [], "do_sample": False, "stopping_criteria": [clock]}
+    settings = {
+        "max_new_tokens": count,
+        "eos_token_id": [],
+        "pad_token_id": 0,
+        "do_sample": False,
+        "stopping_criteria": [clock],
+    }
     mask, began = torch.ones_like(ids), time.perf_counter()
     model.generate(ids, attention_mask=mask, **settings | options)
     return times

@@ -14,7 +14,8 @@ def _small_reads(monkeypatch):
 
 @pytest.mark.parametrize("name", ["llama-tied", "mixtral", "t5"])
 def test_a_config_alone_is_timed_with_random_weights(saved, tmp_path, monkeypatch, name):
-    (tmp_path / "config.json").write_bytes((saved(name) / "config.json").read_bytes())
+    config = json.loads((saved(name) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | ({"pad_token_id": None} if name == "mixtral" else {})))
     rows, run = set(), Program.run
     monkeypatch.setattr(Program, "run", lambda program, *given: rows.add(program.rows) or run(program, *given))
     found = benching.bench(str(tmp_path), 40, 30, 1, precision="int4", random_weights=True)

@@ -11,7 +11,7 @@ import transformers
 
 import lowvram
 from lowvram import LowVramWarning
-from lowvram.replay import elementwise
+from lowvram.replay import elementwise, learning
 from tests.support import tiny
 from tests.support.checks import error
 from tests.support.replays import counted, eagerly, errors, prompt, settings
@@ -116,6 +116,13 @@ def test_a_wrong_kernel_is_caught_by_the_check(saved, monkeypatch):
     with pytest.warns(LowVramWarning, match="other logits"):
         output = model.generate(**prompt(1), **STEPS)
     assert max(map(error, output.logits, eagerly(model, prompt(1), output.sequences))) < 1e-5
+
+
+def test_one_chaotic_rehearsal_does_not_rule_replays_out(saved, replays, monkeypatch):
+    usual, verdicts = learning._error, iter([0.4, 0.4])
+    monkeypatch.setattr(learning, "_error", lambda *logits: next(verdicts, None) or usual(*logits))
+    lowvram.load(saved("llama"), precision="int8").generate(**prompt(1), **STEPS)
+    assert len(replays) == 39
 
 
 def test_neither_the_cache_nor_the_weights_are_kept_alive(saved):
