@@ -30,7 +30,7 @@ def token_times(model: Any, ids: Tensor, count: int, **options: Any) -> list[flo
     settings = {
         "max_new_tokens": count,
         "eos_token_id": [],
-        "pad_token_id": 0,
+        "pad_token_id": 1,
         "do_sample": False,
         "stopping_criteria": [clock],
     }
