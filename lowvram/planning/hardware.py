@@ -31,7 +31,7 @@ CUDA_HOST_RESERVE = GIB  # the RAM of CUDA's libraries and Triton
 NUMBA_RESERVE = 90 * MIB
 FIRST_USE_RESERVE = 32 * MIB  # torch's code and buffers, which come into memory as a first model runs
 
-# For one core: bytes and operations a second in the CPU kernels, as `lowvram bench` finds them on Zen 3 and 4.
+# For one core: bytes and operations a second in the CPU kernels. VNNI's were timed on Zen 4; the rest are estimates.
 CORE_BANDWIDTH, MOST_BANDWIDTH = 16e9, 50e9
 DISK_BANDWIDTH = 1.5e9
 CORE_OPERATIONS = {"AVX-512 VNNI": 280e9, "AVX2": 200e9, "portable": 30e9}
