@@ -4,7 +4,7 @@ Each span of 64 becomes one record: its integers, then its fp32 scale, then what
 read the records of int4.
 
     for int4    64 x int8 | scale | the sums of its two groups, 2 x int16 | each group's starting value, 2 x int32
-                | the sums again, times the scale, 2 x fp32
+                | those again, plus 8 times the sum in the high half, 2 x int32
     for int8    64 x int16, each four in the order 0, 2, 1, 3 | scale
 
 int8 weights get 16 bits because 8-bit activations would lose three times as much as the weights themselves do.
@@ -12,15 +12,14 @@ int8 weights get 16 bits because 8-bit activations would lose three times as muc
 
 from llvmlite import ir
 
-from lowvram.cpu_kernels.vectors import F32, I8, I16, I32, Vectors, constant
+from lowvram.cpu_kernels.vectors import F32, I8, I16, I32, ROUNDER, Vectors, constant
 
 SPAN = 64
 SCALE_AT = {4: 64, 8: 128}
-SUMS_AT, STARTS_AT, FLOAT_SUMS_AT = 68, 72, 80
+SUMS_AT, STARTS_AT, PAIRED_STARTS_AT = 68, 72, 80
 RECORD_BYTES = {4: 88, 8: 132}
 
 _SMALLEST_PEAK = 0x08000000  # the bits of 4e-34, above which the inverse of a scale is finite
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 
 
 def emit_record(v: Vectors, bits: int, source: ir.Value, record: ir.Value) -> None:
@@ -30,8 +29,8 @@ def emit_record(v: Vectors, bits: int, source: ir.Value, record: ir.Value) -> No
     peak = v.call(f"llvm.vector.reduce.smax.v{SPAN}i32", I32, v.mask(b.bitcast(x, ints), 0x7FFFFFFF))
     peak = b.bitcast(v.call("llvm.smax.i32", I32, peak, I32(_SMALLEST_PEAK)), F32)
     top = F32(127 if bits == 4 else 32767)
-    v.store(scale := b.fdiv(peak, top), record, SCALE_AT[bits])
-    rounded = b.bitcast(b.fadd(b.fmul(x, v.splat(b.fdiv(top, peak), SPAN)), constant(floats, _ROUNDER)), ints)
+    v.store(b.fdiv(peak, top), record, SCALE_AT[bits])
+    rounded = b.bitcast(b.fadd(b.fmul(x, v.splat(b.fdiv(top, peak), SPAN)), constant(floats, ROUNDER)), ints)
     shorts = b.trunc(rounded, ir.VectorType(I16, SPAN))
     if bits == 8:
         v.store(v.take(shorts, [four + k for four in range(0, SPAN, 4) for k in (0, 2, 1, 3)]), record, 0)
@@ -40,10 +39,10 @@ def emit_record(v: Vectors, bits: int, source: ir.Value, record: ir.Value) -> No
     for group in range(2):
         total = v.call("llvm.vector.reduce.add.v32i16", I16, v.take(shorts, list(range(32 * group, 32 * group + 32))))
         v.store(total, record, SUMS_AT + 2 * group)
-        v.store(b.fmul(b.sitofp(total, F32), scale), record, FLOAT_SUMS_AT + 4 * group)
         # Codes are stored plus 8, so a dot product starts from -8 times the sum, in one lane or shared by its halves.
         if v.wide_nibble_sums:
             start = b.mul(b.sext(total, I32), I32(-8))
+            v.store(b.mul(start, I32(-0xFFFF)), record, PAIRED_STARTS_AT + 4 * group)
         else:
             start = b.mul(b.zext(b.mul(total, I16(-4)), I32), I32(0x10001))
         v.store(start, record, STARTS_AT + 4 * group)

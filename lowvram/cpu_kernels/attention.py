@@ -15,13 +15,14 @@ _KINDS = {torch.float32: fields.FLOAT32, torch.float16: fields.FLOAT16, torch.bf
 
 
 def job_for(
-    q: Tensor, keys: Any, extents: Tensor, scale: float, cap: float, sinks: Tensor | None, out: Tensor
-) -> np.ndarray:
+    q: Tensor, keys: Any, extents: Tensor, scale: float, cap: float, sinks: Tensor | None, out: Tensor,
+    kernel: str = "attention",
+) -> np.ndarray:  # fmt: skip
     """The tensors are contiguous, in float32 and as wide as the stores. `keys` is a store of the cache's kind."""
     (batch, heads, queries, key_width), kv_heads = q.shape, keys.floats.shape[1]
     job = np.zeros(fields.FIELDS, np.int64)
     job[: fields.SCALE] = (
-        *(pool(), compiled("attention")["work"].address, thread_count()),
+        *(pool(), compiled(kernel)["work"].address, thread_count()),
         *(batch, kv_heads, heads // kv_heads, queries, key_width, out.shape[3], _KINDS[keys.floats.dtype]),
         *(extents.data_ptr(), q.data_ptr(), 0 if sinks is None else sinks.data_ptr(), out.data_ptr()),
     )
@@ -36,8 +37,7 @@ def attend(
     """As `Backend.attend`."""
     q, sinks = query.float().contiguous(), None if sinks is None else sinks.float().contiguous()
     out = q.new_empty(len(q), q.shape[2], q.shape[1], value_width)
-    job = job_for(q, keys, extents, scale, cap, sinks, out)
-    job[fields.WORKER] = compiled(kernel)["work"].address
+    job = job_for(q, keys, extents, scale, cap, sinks, out, kernel)
     compiled(kernel)["run"].ctypes(job.ctypes.data)
     return out
 

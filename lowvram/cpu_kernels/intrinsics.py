@@ -5,10 +5,11 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from lowvram.cpu_kernels.activations import emit_record
-from lowvram.cpu_kernels.panel import Panel
+from lowvram.cpu_kernels.panel import LEAST_ROWS, ROWS_AT_ONCE, Panel
 from lowvram.cpu_kernels.tile import Operands, Tile
 from lowvram.cpu_kernels.vectors import I8, I32, I64, Vectors, host_instruction_set
 
@@ -30,32 +31,41 @@ def _emitted(result: Any, count: int, emit: Callable[[ir.IRBuilder, list[ir.Valu
 
 
 def tiles(bits: int, table: bool = False) -> Any:
-    """Takes the rows, which are 1, 2, 4 or, below 8 bits, those of a panel. Then the fields of `Operands`."""
+    """Takes the address of the rows, of which there are at most `panel.MOST_ROWS`, and the fields of `Operands`."""
 
-    def emit(builder: ir.IRBuilder, at: list[ir.Value]) -> None:
-        for rows in (1, 2, 4):
-            with builder.if_then(builder.icmp_signed("==", at[0], I64(rows))):
-                Tile(Vectors(builder, ISA), bits, rows, table).emit(Operands(*at[1:]))
+    def emit(builder: ir.IRBuilder, arguments: list[ir.Value]) -> None:
+        v, done = Vectors(builder, ISA), cgutils.alloca_once_value(builder, I64(0))
+        rows, *fields = (v.load(arguments[0], 8 * index, I64) for index in range(1 + len(Operands._fields)))
+        at = Operands(*fields)
         if bits < 8:
-            with builder.if_then(builder.icmp_signed(">", at[0], I64(4))):
-                Panel(Vectors(builder, ISA), bits, 4, table).emit_for(at[0], Operands(*at[1:]))
+            with builder.if_then(builder.icmp_signed(">=", rows, I64(LEAST_ROWS))):
+                units, suits = (panel := Panel(v, bits, ROWS_AT_ONCE, table)).units(at)
+                with builder.if_then(suits):
+                    panel.emit_for(rows, at, units)
+                    builder.store(rows, done)
+        for size in (size for size in (8, 4, 2, 1) if 2 * size <= ISA.sums):
+            with cgutils.for_range_slice(builder, builder.load(done), builder.sub(rows, I64(size - 1)), I64(size)) as (
+                row,
+                _,
+            ):
+                Tile(v, bits, size, table).emit(at, row)
+                builder.store(builder.add(row, I64(size)), done)
 
-    return _emitted(types.void, 1 + len(Operands._fields), emit)
-
-
-def caller(count: int) -> Any:
-    """Takes the address of a C function, then its `count` integers. What it returns is dropped."""
-    kind = ir.FunctionType(ir.VoidType(), [I64] * count).as_pointer()
-
-    def emit(builder: ir.IRBuilder, at: list[ir.Value]) -> None:
-        builder.call(builder.inttoptr(at[0], kind), at[1:])
-
-    return _emitted(types.void, 1 + count, emit)
+    return _emitted(types.void, 1, emit)
 
 
 def record(bits: int) -> Any:
     """Takes the addresses of 64 floats, and of their record."""
     return _emitted(types.void, 2, lambda b, at: emit_record(Vectors(b, ISA), bits, *at))
+
+
+def _call(builder: ir.IRBuilder, arguments: list[ir.Value]) -> None:
+    builder.call(builder.inttoptr(arguments[0], ir.FunctionType(ir.VoidType(), [I64]).as_pointer()), arguments[1:])
+
+
+def _call_with(builder: ir.IRBuilder, arguments: list[ir.Value]) -> None:
+    rest = cgutils.alloca_once_value(builder, cgutils.pack_array(builder, arguments[1:]))
+    _call(builder, [arguments[0], builder.ptrtoint(rest, I64)])
 
 
 def _parallel_for(builder: ir.IRBuilder, arguments: list[ir.Value]) -> ir.Value:
@@ -66,6 +76,10 @@ def _parallel_for(builder: ir.IRBuilder, arguments: list[ir.Value]) -> ir.Value:
 
 # (address of torch_parallel_for, count, address of a worker, its argument): the worker gets ranges of 0 to count.
 parallel_for = _emitted(types.int32, 4, _parallel_for)
+# (address of a C function, its one integer): what it returns is dropped.
+call = _emitted(types.void, 2, _call)
+# (integers): puts them on the stack, and calls the first, a C function, with the address of the rest.
+call_with = _emitted(types.void, 2 + len(Operands._fields), _call_with)
 # (address,): a pointer for numba.carray.
 pointer = _emitted(types.voidptr, 1, lambda b, at: b.inttoptr(at[0], I8.as_pointer()))
 # (address of an int64, amount): adds, and returns what was there.

@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import intrinsic, models, overload, register_jitable, register_model
 
 from lowvram.cpu_kernels.intrinsics import ISA
-from lowvram.cpu_kernels.vectors import F32, I8, I16, I32, Vectors, constant, has_float16
+from lowvram.cpu_kernels.vectors import F32, I8, I16, I32, ROUNDER, Vectors, constant, has_float16
 
 WIDTH = 16
 _FLOATS, _INTS = ir.VectorType(F32, WIDTH), ir.VectorType(I32, WIDTH)
@@ -122,8 +122,6 @@ for _name in ("add", "sub", "mul", "truediv"):
     for _prefix in ("", "i"):
         _overload(getattr(operator, _prefix + _name), "f" + _name.removeprefix("true"))
 
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
-
 
 def _power_of_two(v: Vectors, rounded: ir.Value) -> ir.Value:
     return v.builder.bitcast(
@@ -143,8 +141,8 @@ def clamp(x: Lanes, low: float, high: float) -> Lanes:
 def exp(x: Lanes) -> Lanes:
     """To within 2e-7. It is exactly 0 below -87.7, and keeps NaN."""
     x = clamp(x, -88.0, 88.0)
-    rounded = x * 1.4426950408889634 + _ROUNDER
-    twos = rounded - _ROUNDER
+    rounded = x * 1.4426950408889634 + ROUNDER
+    twos = rounded - ROUNDER
     r = (
         x - twos * 0.693359375 + twos * 2.1219444005469057e-4
     )  # ln 2 in two parts, of which the first multiplies exactly

@@ -3,10 +3,12 @@
 from functools import cache
 from typing import Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lowvram.cpu_kernels import matmul_workers as fields
 from lowvram.cpu_kernels.compiled import compiled
 from lowvram.cpu_kernels.threads import pool, thread_count
 
@@ -30,27 +32,26 @@ def _functions(format: str) -> tuple[int, ...]:
     return pool(), code["round_rows"].address, code["multiply"].address, tile.address
 
 
-def arguments(x: Tensor, weight: Weight, ids: Tensor | None, out: Tensor) -> tuple[int, ...]:
-    """Those of `matmul_workers.run`, for contiguous float32 tensors that are as wide as the padded weight."""
-    (codes, scales, steps), k = weight.tensors, x.shape[-1]
-    sources = x.numel() // k
-    rows, routing = (
-        (sources, (0, 1, 1)) if ids is None else (len(ids), (ids.data_ptr(), len(codes), len(ids) // sources))
-    )
-    addresses = codes.data_ptr(), scales.data_ptr(), steps.data_ptr()
-    sizes = weight.bits, out.shape[-1] // 64
-    return (
-        *_functions(weight.format_name),
+def job_for(x: Tensor, ids: Tensor | None, *parts: tuple[Weight, Tensor]) -> np.ndarray:
+    """For weights with their results. Those and x are contiguous, in float32 and as wide as the padded weights."""
+    first, sources = parts[0][0], x.numel() // x.shape[-1]
+    rows, routing = sources, (0, 1, 1)
+    if ids is not None:
+        rows, routing = len(ids), (ids.data_ptr(), len(first.tensors[0]), len(ids) // sources)
+    job = [
+        *_functions(first.format_name),
         thread_count(),
+        first.bits,
         x.data_ptr(),
-        k,
         rows,
-        k // 64,
-        *addresses,
-        *sizes,
-        out.data_ptr(),
+        x.shape[-1] // 64,
         *routing,
-    )
+        0,
+    ]
+    for weight, out in parts:
+        job += [*[part.data_ptr() for part in weight.tensors], out.data_ptr(), out.shape[-1] // 64]
+        job[fields.ALL_BLOCKS] += job[-1]
+    return np.array(job + [0] * (fields.RECORDS - len(job)), np.int64)
 
 
 def _product(x: Tensor, weight: Weight, ids: Tensor | None) -> Tensor:
@@ -61,8 +62,10 @@ def _product(x: Tensor, weight: Weight, ids: Tensor | None) -> Tensor:
     if x.dtype != torch.float32 or not x.is_contiguous():
         x = x.float().contiguous()
     out = x.new_empty((*(batch if ids is None else ids.shape), n + -n % 64))
-    if out.numel() and not compiled("matmul")["run"].ctypes(*arguments(x, weight, ids, out)):
-        raise IndexError(f"an expert's index is outside 0 to {len(weight.tensors[0]) - 1}")
+    if out.numel():
+        job = job_for(x, ids, (weight, out))
+        if not compiled("matmul")["run"].ctypes(job.ctypes.data):
+            raise IndexError(f"an expert's index is outside 0 to {len(weight.tensors[0]) - 1}")
     return out[..., :n].contiguous() if n % 64 else out
 
 

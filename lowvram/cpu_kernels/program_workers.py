@@ -11,23 +11,23 @@ import numpy as np
 
 from lowvram.cpu_kernels import attention_workers as job_fields
 from lowvram.cpu_kernels import lanes
-from lowvram.cpu_kernels.intrinsics import caller, pointer
+from lowvram.cpu_kernels.intrinsics import call, pointer
 from lowvram.cpu_kernels.lanes import WIDTH, Lanes, exp, inlined, load, read, splat, store, write
 from lowvram.generation.extents import COUNT, KEYS, VALUES
 
-COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, RSQRT, SIGMOID, SILU, TANH, GELU, MEAN, MATMUL, ATTEND, APPEND = range(14)
+COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, RSQRT, SIGMOID, SILU, TANH, GELU, EXP = range(11)
+DOT, MAXIMUM = 11, 12  # of the innermost loop
+CALL, APPEND, LOOK_UP, TOP = range(13, 17)
 LOOPS, ROW = 4, 20
-
-_call_one, _call_matmul = caller(1), caller(ROW - 2)
 
 
 @inlined
-def _fetch(at: int, stride: int, count: int, spare: int) -> Lanes:
+def _fetch(at: int, stride: int, count: int, spare: int, filling: float) -> Lanes:
     if stride == 4 and count >= WIDTH:
         return load(at)
-    if stride == 0:
+    if stride == 0 and count >= WIDTH:
         return splat(read(at))
-    store(spare, splat(0.0))
+    store(spare, splat(filling))
     for lane in range(min(count, WIDTH)):
         write(spare + 4 * lane, read(at + lane * stride))
     return load(spare)
@@ -50,29 +50,91 @@ def _apply(kind: int, a: Lanes, b: Lanes) -> Lanes:
         return one / lanes.sqrt(a)
     if kind == TANH:
         return lanes.tanh(a)
+    if kind == EXP:
+        return exp(a)
     gate = a * (a * a * 0.07135481627260025 + 1.5957691216057308) if kind == GELU else a  # twice GELU's cubic
     return (one if kind == SIGMOID else a) / (exp(gate * -1.0) + 1.0)
 
 
 @inlined
+def _whole_vectors(kind: int, out: int, a: int, b: int, b_stride: int, count: int) -> None:
+    """It is compiled once for each kind that it is called with."""
+    for at in range(0, 4 * count, 4 * WIDTH):
+        store(out + at, _apply(kind, load(a + at), load(b + at) if b_stride else splat(read(b))))
+
+
+@inlined
 def _line(row: Any, out: int, a: int, b: int, spare: int) -> None:
     """The innermost loop."""
-    kind, count, out_stride, a_stride, b_stride, sums = row[0], row[7], row[11], row[15], row[19], splat(0.0)
-    for start in range(0, count, WIDTH):
-        left = count - start
-        x = _fetch(a + start * a_stride, a_stride, left, spare)
-        if kind == MEAN:
-            sums += x
-            continue
-        y = _apply(kind, x, _fetch(b + start * b_stride, b_stride, left, spare))
-        if out_stride == 4 and left >= WIDTH:
-            store(out + 4 * start, y)
-        else:
-            store(spare, y)
-            for lane in range(min(left, WIDTH)):
-                write(out + (start + lane) * out_stride, read(spare + 4 * lane))
-    if kind == MEAN:
-        write(out, lanes.total(sums) / count)
+    kind, count, out_stride, a_stride, b_stride = row[0], row[7], row[11], row[15], row[19]
+    usual = count % WIDTH == 0 and out_stride == a_stride == 4 and (b_stride == 0 or b_stride == 4)
+    if usual and kind == MULTIPLY:
+        _whole_vectors(MULTIPLY, out, a, b, b_stride, count)
+    elif usual and kind == ADD:
+        _whole_vectors(ADD, out, a, b, b_stride, count)
+    elif usual and kind == SILU:
+        _whole_vectors(SILU, out, a, b, 0, count)
+    elif kind == DOT:
+        sums = splat(0.0)
+        for start in range(0, count, WIDTH):
+            x = _fetch(a + start * a_stride, a_stride, count - start, spare, 0.0)
+            sums += x * _fetch(b + start * b_stride, b_stride, count - start, spare, 0.0)
+        write(out, lanes.total(sums))
+    elif kind == MAXIMUM:
+        most = splat(-np.inf)
+        for start in range(0, count, WIDTH):
+            most = lanes.maximum(_fetch(a + start * a_stride, a_stride, count - start, spare, -np.inf), most)
+        write(out, lanes.peak(most))
+    else:
+        for start in range(0, count, WIDTH):
+            left = count - start
+            x = _fetch(a + start * a_stride, a_stride, left, spare, 0.0)
+            y = _apply(kind, x, _fetch(b + start * b_stride, b_stride, left, spare, 0.0))
+            if out_stride == 4 and left >= WIDTH:
+                store(out + 4 * start, y)
+            else:
+                store(spare, y)
+                for lane in range(min(left, WIDTH)):
+                    write(out + (start + lane) * out_stride, read(spare + 4 * lane))
+
+
+@inlined
+def _look_up(out: int, ids: int, count: int, codes: int, scales: int, steps: int, rows: int, width: int) -> None:
+    """Rows of an int8 embedding whose width needs no padding. One that is not there is NaN, which the logits show."""
+    given, found = (
+        numba.carray(pointer((ids,)), count, np.int64),
+        numba.carray(pointer((out,)), (count, width), np.float32),
+    )
+    blocks = -(-rows // 64)
+    code = numba.carray(pointer((codes,)), (blocks, width // 4, 64, 4), np.int8)
+    scale = numba.carray(pointer((scales,)), (blocks, width // 64, 64), np.uint16)
+    for row in range(count):
+        known = 0 <= given[row] < rows
+        block, lane = divmod(given[row] * known, 64)
+        step = read(steps + 4 * (64 * block + lane)) if known else np.float32(np.nan)
+        for group in range(width // 64):
+            size = step * np.uint32(scale[block, group, lane] << 16).view(np.float32)
+            for k in range(64 * group, 64 * group + 64):
+                found[row, k] = code[block, k >> 2, lane, k & 3] * size
+
+
+@inlined
+def _top(values: int, indices: int, source: int, rows: int, width: int, count: int) -> None:
+    """Each row's `count` largest, in order. Of equal ones, the first comes first."""
+    given = numba.carray(pointer((source,)), (rows, width), np.float32)
+    best, where = (
+        numba.carray(pointer((values,)), (rows, count), np.float32),
+        numba.carray(pointer((indices,)), (rows, count), np.int64),
+    )
+    for row in range(rows):
+        for index in range(width):
+            x, place = given[row, index], min(index, count)
+            while place and (x > best[row, place - 1] or x != x):
+                if place < count:
+                    best[row, place], where[row, place] = best[row, place - 1], where[row, place - 1]
+                place -= 1
+            if place < count:
+                best[row, place], where[row, place] = x, index
 
 
 @inlined
@@ -95,32 +157,12 @@ def run(address: int, count: int) -> int:
     spare = np.int64(room.ctypes.data)
     for index in range(count):
         r = table[index]
-        if r[0] == MATMUL:
-            _call_matmul(
-                (
-                    r[1],
-                    r[2],
-                    r[3],
-                    r[4],
-                    r[5],
-                    r[6],
-                    r[7],
-                    r[8],
-                    r[9],
-                    r[10],
-                    r[11],
-                    r[12],
-                    r[13],
-                    r[14],
-                    r[15],
-                    r[16],
-                    r[17],
-                    r[18],
-                    r[19],
-                )
-            )
-        elif r[0] == ATTEND:
-            _call_one((r[1], r[2]))
+        if r[0] == CALL:
+            call((r[1], r[2]))
+        elif r[0] == LOOK_UP:
+            _look_up(r[1], r[2], r[3], r[4], r[5], r[6], r[7], r[8])
+        elif r[0] == TOP:
+            _top(r[1], r[2], r[3], r[4], r[5], r[6])
         elif r[0] == APPEND:
             job = numba.carray(pointer((r[1],)), job_fields.FIELDS, np.int64)
             _append(job, KEYS, r[2], job[job_fields.KEY_WIDTH])

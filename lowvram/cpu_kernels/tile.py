@@ -1,4 +1,4 @@
-"""The innermost matmul: one to four rows times one block of 64 channels, which it reads once and in order."""
+"""The innermost matmul: a few rows times one block of 64 channels, which it reads once and in order."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -28,7 +28,8 @@ class Operands(NamedTuple):
     records: ir.Value  # [rows, spans] of activations
     spans: ir.Value
     out: ir.Value
-    out_offsets: ir.Value  # int64 [rows]: each row's bytes from `out`
+    places: ir.Value  # int64 [rows]: each one's row of `out`
+    stride: ir.Value  # of those, in bytes
 
 
 class Strip(NamedTuple):
@@ -67,14 +68,15 @@ class Tile:
     def record_bytes(self) -> int:
         return RECORD_BYTES[8 if self.bits == 8 else 4]
 
-    def emit(self, at: Operands) -> None:
+    def emit(self, at: Operands, first_row: ir.Value) -> None:
         v, b, width = self.v, self.v.builder, self.channels.stop
+        first = v.advance(at.records, b.mul(first_row, at.spans), self.record_bytes)
         size = self.rows * self.parts * WORDS
         self._clear(totals := self._room(size), I64(size))
         with cgutils.for_range(b, at.spans) as span:
             codes = v.advance(at.codes, span.index, 2 * self.stored_bits * WORDS)
             scales = v.advance(at.scales, span.index, self.parts * ENTRIES)
-            record = v.advance(at.records, span.index, self.record_bytes)
+            record = v.advance(first, span.index, self.record_bytes)
             records = [v.advance(record, at.spans, row * self.record_bytes) for row in range(self.rows)]
             for offset in range(0, self.parts * ENTRIES, LINE):
                 self._prefetch(scales, offset, 2 * self.parts * ENTRIES)
@@ -84,7 +86,7 @@ class Tile:
                 )
                 (self._strip_int8 if self.bits == 8 else self._strip_grid)(Strip._make([*moved, records, {}]))
         for row in range(self.rows):
-            self._write(at, I64(row), totals)
+            self._write(at, b.add(first_row, I64(row)), b.add(totals, I64(row * self.parts * WORDS)))
 
     def _room(self, size: int) -> ir.Value:
         """The address of so many bytes on the stack."""
@@ -94,13 +96,17 @@ class Tile:
     def _clear(self, totals: ir.Value, size: ir.Value) -> None:
         cgutils.memset(self.v.builder, self.v.builder.inttoptr(totals, F32.as_pointer()), size, 0)
 
+    def _destination(self, at: Operands, row: ir.Value) -> ir.Value:
+        v = self.v
+        return v.builder.add(at.out, v.builder.mul(v.load(v.advance(at.places, row, 8), 0, I64), at.stride))
+
     def _write(self, at: Operands, row: ir.Value, totals: ir.Value) -> None:
         v = self.v
-        out = v.builder.add(at.out, v.load(v.advance(at.out_offsets, row, 8), 0, I64))
+        out = self._destination(at, row)
         for offset in range(0, WORDS, 4 * v.isa.lanes):
             y = constant(v.floats, 0.0)
             for part in range(self.parts):
-                total = v.load(v.advance(totals, row, self.parts * WORDS), part * WORDS + offset, v.floats)
+                total = v.load(totals, part * WORDS + offset, v.floats)
                 y = v.fma(total, v.load(at.steps, part * WORDS + offset, v.floats), y)
             v.store(y, out, offset)
 

@@ -9,6 +9,7 @@ from numba.core.registry import cpu_target
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,10 @@ class Vectors:
     def right(self, value: ir.Value, count: int) -> ir.Value:
         """Shifts in copies of the sign."""
         return self.builder.ashr(value, constant(value.type, count))
+
+    def pair(self, low: ir.Value, high: ir.Value) -> ir.Value:
+        """Each lane's two halves, from the low 16 bits of these."""
+        return self.builder.or_(self.mask(low, 0xFFFF), self.left(high, 16))
 
     def halves(self, value: ir.Value, kind: ir.VectorType) -> tuple[ir.Value, ir.Value]:
         """The signed low and high half of each element, when the register is read as `kind`."""

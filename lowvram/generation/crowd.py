@@ -61,5 +61,5 @@ def step(model: Any, tokens: Sequence[int], caches: Sequence[Any]) -> Tensor:
     if logits is None:
         steps = (_step_for(model, [token], [held], 1) for token, held in zip(tokens, caches, strict=True))
         logits = torch.cat([model(**one.arguments).logits[:, -1] for one in steps])
-    check_logits(logits, runtime.plan, model.dtype)
+    check_logits(logits, runtime.plan, model)
     return logits

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -103,11 +104,11 @@ class Room:
         yield f"load the model with context={context} and batch={job.batch}"
 
 
-def check_logits(logits: Tensor, plan: Plan, dtype: torch.dtype) -> None:
+def check_logits(logits: Tensor, plan: Plan, model: Any) -> None:
     """-inf is allowed: some models mask tokens with it."""
     if not logits.numel() or math.isfinite(logits.detach().max()):
         return
-    if dtype == torch.float16:
+    if (dtype := model.dtype) == torch.float16:
         remedy = "Its values outgrew float16. Load it with dtype='bfloat16', or on an older card dtype='float32'."
     elif dtype == torch.float32 and plan.cache_dtype == "float16":
         remedy = "If the inputs are finite, its keys or values outgrew the float16 cache. Load it with dtype='float32'."

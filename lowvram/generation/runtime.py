@@ -9,7 +9,7 @@ from transformers.cache_utils import Cache, DynamicCache
 
 from lowvram.bound import Bound
 from lowvram.errors import warn
-from lowvram.generation import attention, prefill
+from lowvram.generation import attention, nucleus, prefill
 from lowvram.generation.cache import Settings, adopt, cached_tokens, settings_of
 from lowvram.generation.decoding import Decoding
 from lowvram.generation.guards import Room, check_logits
@@ -89,6 +89,11 @@ class Runtime:
             arguments[DECODER] = self.decoding.decoder(model, config, ids, settings.tokens)
         return output
 
+    def processors(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """In place of `_get_logits_processor`."""
+        found = type(model)._get_logits_processor(model, *args, **kwargs)
+        return type(found)(map(nucleus.quicker, found))
+
     def call(self, model: Any, *args: Any, **inputs: Any) -> Any:
         """In place of `_call_impl`, which runs the hooks and the forward pass."""
         decoder = inputs.pop(DECODER, None)
@@ -101,7 +106,7 @@ class Runtime:
             output = None
         if output is None:
             return type(model)._call_impl(model, *args, **inputs)
-        check_logits(output.logits, self.plan, model.dtype)
+        check_logits(output.logits, self.plan, model)
         return output
 
     def apply(self, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -140,7 +145,7 @@ class Runtime:
     def after(self, model: Any, _args: tuple, output: Any) -> None:
         logits = getattr(output, "logits", None)
         if isinstance(logits, Tensor) and not torch.compiler.is_compiling() and _has_values(logits):
-            check_logits(logits, self.plan, model.dtype)
+            check_logits(logits, self.plan, model)
 
 
 def _has_values(tensor: Tensor) -> bool:
@@ -157,7 +162,7 @@ def attach(model: Any, footprint: Footprint, plan: Plan) -> None:
         if any(unit.cached or unit.state for unit in footprint.units):
             model.generation_config.use_cache = True  # which a fine-tune's config often has off, left from training
         model._call_impl, model._apply = Bound(runtime.call, model), Bound(runtime.apply, model)
-        model._prefill = Bound(runtime.prefill, model)
+        model._prefill, model._get_logits_processor = Bound(runtime.prefill, model), Bound(runtime.processors, model)
         model._prepare_cache_for_generation = Bound(runtime.prepare_cache, model)
         if model.config.is_encoder_decoder:
             model.get_encoder().register_forward_pre_hook(runtime.before_encoder, with_kwargs=True)

@@ -9,6 +9,7 @@ import copy
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -42,6 +43,7 @@ class Store:
     int8: bool
     sealed: int = 0
     count: int = 0
+    shared: np.ndarray | None = None  # [batch, batch]: leading tokens that two rows are known to have in common
 
     @classmethod
     def empty(cls, shape: tuple[int, int, int, int], dtype: torch.dtype, int8: bool, device: torch.device) -> Self:
@@ -104,6 +106,7 @@ class Store:
         return values[:, :, tokens.start - first * BLOCK : tokens.stop - first * BLOCK]
 
     def truncate(self, count: int) -> None:
+        self.shared = self.shared if count == self.count else None
         if count < self.sealed:  # the block that is cut goes back to floats
             start = count // BLOCK * BLOCK
             kept = self.read(slice(None), slice(start, count), self.floats.device, torch.float32)
@@ -122,11 +125,16 @@ class Store:
         return new
 
     def with_rows(self, rows: Tensor) -> "Store":
-        rows = send(rows, self.floats.device)
+        """Beams differ only in their last tokens, so only those are copied."""
+        sources, rows = rows.cpu().numpy(), send(rows, self.floats.device)
         if len(rows) != len(self.floats):
             return self.moved(self.capacity, rows=rows)
-        for part in self.used():
-            part.copy_(part[rows])
+        shared = np.zeros((len(rows), len(rows)), np.int64) if self.shared is None else self.shared.copy()
+        np.fill_diagonal(shared, self.count)
+        start, self.shared = int(shared[np.arange(len(rows)), sources].min()), shared[sources][:, sources]
+        for part in self.used(start - start % BLOCK if start < self.sealed else start):
+            if part.numel():
+                part.copy_(part[rows])
         return self
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
@@ -18,6 +19,7 @@ from lowvram.weights.fitting import DOMINANT
 from lowvram.weights.selection import Role
 
 BORROWED_TOKENS = 16  # an expert's own tokens are joined by this many of its layer's average
+FIRST_TOKENS_SHARE = 0.05  # of a matrix's importance. Every later token attends to the first, so its errors reach all
 
 Importance = dict[str, Tensor]  # by weight: [k], or [experts, k]
 
@@ -26,6 +28,8 @@ class _Sums:
     def __init__(self) -> None:
         self.powers: dict[str, Tensor] = {}  # [experts, 2, k]: of the inputs' sizes, and of their squares
         self.counts: dict[str, Tensor] = {}
+        self.firsts: dict[str, Tensor] = {}  # [k]: the squares of each sequence's first inputs, scaled to sum to 1
+        self.begun: set[str] = set()  # the weights that the present sequence has reached
 
     def add(self, weight: Weight, x: Tensor, ids: Tensor | None = None) -> None:
         sizes = x.detach().reshape(-1, x.shape[-1]).float().abs().cpu()
@@ -37,6 +41,9 @@ class _Sums:
                 total += values.sum(0)
             elif len(ids):
                 total.index_add_(0, ids.cpu(), values.repeat_interleave(len(ids) // len(values), 0))
+        if ids is None and weight.name not in self.begun and len(sizes):
+            self.begun.add(weight.name)
+            self.firsts[weight.name] = self.firsts.get(weight.name, 0) + F.normalize(sizes[0], dim=0).square()
         self.counts[weight.name] += len(sizes) if ids is None else ids.cpu().bincount(minlength=stack)
 
     def importance(self) -> Importance:
@@ -52,6 +59,8 @@ class _Sums:
                 usual = squares.median(1, keepdim=True).values
                 steady *= (usual / steady.median(1, keepdim=True).values).nan_to_num(1, 1)
                 found[name] = steady.maximum(squares - DOMINANT * usual).squeeze(0)
+                if (firsts := self.firsts.pop(name, None)) is not None:
+                    found[name] += F.normalize(firsts, 1, 0) * (FIRST_TOKENS_SHARE * len(firsts) * usual[0])
         return found
 
 
@@ -89,6 +98,7 @@ def gather(
                 elif leaf == "weight" and not isinstance(module, torch.nn.Embedding):
                     undo.enter_context(module.register_forward_pre_hook(lambda _, args, w=weight: sums.add(w, args[0])))
         for tokens in sequences:
+            sums.begun.clear()
             _run(model, tokens, chunked)
             done(len(tokens))
     return sums.importance()

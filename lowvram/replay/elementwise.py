@@ -1,4 +1,4 @@
-"""torch's elementwise operations in float32, as rows of the table that `cpu_kernels/program_workers.py` runs."""
+"""Elementwise operations and small reductions in float32, as rows of the table of `cpu_kernels/program_workers.py`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,14 +10,16 @@ from lowvram.cpu_kernels import program_workers as kinds
 
 aten = torch.ops.aten
 
+SMALL_PRODUCT, FEW_TERMS = 2**19, 16  # beyond which torch's own kernels are quicker than a call of them is slow
+
 
 class Loop(NamedTuple):
-    """out = kind(a, b), where a and b broadcast."""
+    """out = kind(a, b), where a and b broadcast. A reduction's `out` is expanded along its last dimension."""
 
     kind: int
-    out: Tensor
-    a: Tensor | float
-    b: Tensor | float = 0.0
+    out: Tensor | None  # here and in b, None is one spare number for each innermost loop over a
+    a: Tensor
+    b: Tensor | float | None = 0.0
 
 
 def _binary(kind: int) -> Callable[..., list[Loop] | None]:
@@ -35,9 +37,36 @@ def _power(out: Tensor, a: Tensor, exponent: float) -> list[Loop] | None:
     )
 
 
+def _is_last(dims: tuple[int, ...] | None, a: Tensor) -> bool:
+    return dims is not None and a.dim() > 0 and [dim % a.dim() for dim in dims] == [a.dim() - 1] and a.shape[-1] > 1
+
+
 def _mean(out: Tensor, a: Tensor, dims: tuple[int, ...] | None, keepdim: bool = False, **_: Any) -> list[Loop] | None:
-    last = dims is not None and [dim % a.dim() for dim in dims] == [a.dim() - 1]
-    return [Loop(kinds.MEAN, out.expand(a.shape), a)] if last and keepdim and a.shape[-1] > 1 else None
+    if not _is_last(dims, a):
+        return None
+    return [Loop(kinds.DOT, (out if keepdim else out[..., None]).expand(a.shape), a, 1 / a.shape[-1])]
+
+
+def _sum(out: Tensor, a: Tensor, dims: tuple[int, ...] | None, keepdim: bool = False, **_: Any) -> list[Loop] | None:
+    if _is_last(dims, a):
+        return [Loop(kinds.DOT, (out if keepdim else out[..., None]).expand(a.shape), a, 1.0)]
+    if not dims or len(dims) > 1 or not a.dim() or not 0 < a.shape[dims[0]] <= FEW_TERMS:
+        return None
+    first, *others = a.split(1, dims[0]) if keepdim else a.unbind(dims[0])
+    return [Loop(kinds.COPY, out, first), *(Loop(kinds.ADD, out, out, term) for term in others)]
+
+
+def _softmax(out: Tensor, a: Tensor, dim: int, _widen: bool) -> list[Loop] | None:
+    if not _is_last((dim,), a):
+        return None
+    shifted = [Loop(kinds.MAXIMUM, None, a), Loop(kinds.SUBTRACT, out, a, None), Loop(kinds.EXP, out, out)]
+    return [*shifted, Loop(kinds.DOT, None, out, 1.0), Loop(kinds.DIVIDE, out, out, None)]
+
+
+def _small_product(out: Tensor, a: Tensor, b: Tensor) -> list[Loop] | None:
+    """As a router's."""
+    suits = b.stride(0) == 1 < len(b) and len(a) * b.numel() <= SMALL_PRODUCT
+    return [Loop(kinds.DOT, out[..., None].expand(-1, -1, len(b)), a[:, None], b.T)] if suits else None
 
 
 def _cat(out: Tensor, parts: tuple[Tensor, ...], dim: int = 0) -> list[Loop] | None:
@@ -51,8 +80,8 @@ def _cat(out: Tensor, parts: tuple[Tensor, ...], dim: int = 0) -> list[Loop] | N
 LOOPS: dict[Any, Callable[..., list[Loop] | None]] = {
     **dict.fromkeys((aten.add.Tensor, aten.add_.Tensor), _binary(kinds.ADD)),
     **dict.fromkeys((aten.mul.Tensor, aten.mul_.Tensor), _binary(kinds.MULTIPLY)),
-    aten.sub.Tensor: _binary(kinds.SUBTRACT),
-    aten.div.Tensor: _binary(kinds.DIVIDE),
+    **dict.fromkeys((aten.sub.Tensor, aten.sub_.Tensor), _binary(kinds.SUBTRACT)),
+    **dict.fromkeys((aten.div.Tensor, aten.div_.Tensor), _binary(kinds.DIVIDE)),
     **dict.fromkeys((aten.clone.default, aten._to_copy.default), _unary(kinds.COPY)),
     aten.rsqrt.default: _unary(kinds.RSQRT),
     aten.silu.default: _unary(kinds.SILU),
@@ -62,6 +91,9 @@ LOOPS: dict[Any, Callable[..., list[Loop] | None]] = {
     aten.neg.default: lambda out, a: [Loop(kinds.MULTIPLY, out, a, -1.0)],
     aten.pow.Tensor_Scalar: _power,
     aten.mean.dim: _mean,
+    aten.sum.dim_IntList: _sum,
+    aten._softmax.default: _softmax,
+    aten.mm.default: _small_product,
     aten.cat.default: _cat,
 }
 

@@ -1,4 +1,4 @@
-"""Merging a step's operations on one card into the few that its fused kernels do.
+"""Merging a step's operations on one device into the few that its fused kernels do.
 
 Each pass only replaces the node that gives a pattern's result. What fed that is dropped if nothing else reads it.
 """
@@ -132,15 +132,9 @@ def _normed(graph: Graph, index: int, node: n.Node) -> None:
 
 
 _NOTHING = n.Node(None, (), {}, ())
-_PASSES: tuple[Callable[[Graph, int, n.Node], None], ...] = (
-    _norms,
-    _rotations,
-    _products,
-    _siblings,
-    _gates,
-    _residuals,
-    _normed,
-)
+Passes = tuple[Callable[[Graph, int, n.Node], None], ...]
+CPU_PASSES: Passes = (_products, _siblings)  # where all else costs too little to fuse
+CARD_PASSES: Passes = (_norms, _rotations, *CPU_PASSES, _gates, _residuals, _normed)
 
 
 def _is_on(node: n.Node, device: torch.device) -> bool:
@@ -148,8 +142,8 @@ def _is_on(node: n.Node, device: torch.device) -> bool:
     return bool(views) and all(view.device == device and not n.grows(view) for view in views)
 
 
-def fused(recording: n.Recording, device: torch.device) -> n.Recording:
-    for merge in _PASSES:
+def fused(recording: n.Recording, device: torch.device, passes: Passes) -> n.Recording:
+    for merge in passes:
         graph = Graph(recording)
         for index in range(len(graph.nodes)):
             if _is_on(graph.nodes[index], device):

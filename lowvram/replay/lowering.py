@@ -102,11 +102,13 @@ class Lowering:
         spare = self.spare(purpose, *given.shape[:-1], width, width=given.shape[-1], dtype=dtype)
         return spare, self.copy(spare[..., : given.shape[-1]], given)
 
-    def landing(self, out: Tensor, width: int, dtype: torch.dtype) -> tuple[Tensor, list[Any]]:
+    def landing(
+        self, out: Tensor, width: int, dtype: torch.dtype, purpose: str = "results"
+    ) -> tuple[Tensor, list[Any]]:
         """Where a kernel writes a result, and the steps that then bring it to its place."""
         if out.shape[-1] == width and out.dtype == dtype and out.is_contiguous():
             return out, []
-        spare = self.spare("results", *out.shape[:-1], width, dtype=dtype)
+        spare = self.spare(purpose, *out.shape[:-1], width, dtype=dtype)
         return spare, self.copy(out, spare[..., : out.shape[-1]])
 
     def for_attention(

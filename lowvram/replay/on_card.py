@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lowvram.replay import nodes as n
-from lowvram.replay.fusion import NORM, PRODUCT, fused
+from lowvram.replay.fusion import CARD_PASSES, NORM, PRODUCT, fused
 from lowvram.replay.lowering import Lowering
 from lowvram.weights.backends import backend
 from lowvram.weights.packed import Packed
@@ -20,7 +20,7 @@ class OnCard(Lowering):
         return backend(self.device).fused
 
     def rewritten(self, recording: n.Recording) -> n.Recording:
-        return fused(recording, self.device)
+        return fused(recording, self.device, CARD_PASSES)
 
     def can_link(self, node: n.Node) -> bool:
         routed = node.operation is torch.ops.lowvram.experts.default

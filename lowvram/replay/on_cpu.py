@@ -4,6 +4,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,15 +12,54 @@ from lowvram.cpu_kernels import attention, matmul
 from lowvram.cpu_kernels import program_workers as kinds
 from lowvram.cpu_kernels.compiled import compiled
 from lowvram.replay import nodes as n
-from lowvram.replay.elementwise import LOOPS, Loop, as_row
+from lowvram.replay.elementwise import FEW_TERMS, LOOPS, Loop, as_row
+from lowvram.replay.fusion import CPU_PASSES, PRODUCT, fused
 from lowvram.replay.lowering import Call, Lowering
 from lowvram.weights.packed import Packed, padded
+from lowvram.weights.tensor import PackedTensor
+
+aten = torch.ops.aten
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
+def _is_plain(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return type(tensor) in _PLAIN and tensor.dtype == dtype and tensor.is_contiguous()
+
+
+def _look_up(out: Tensor, table: Tensor, ids: Tensor) -> list[int] | None:
+    """In an embedding that is tied to the head, and so is int8."""
+    if not isinstance(table, PackedTensor) or table.transposed or not _is_plain(ids, torch.int64):
+        return None
+    packed = table.packed
+    if packed.bits != 8 or packed.k % 64 or not _is_plain(out, torch.float32):
+        return None
+    addresses = [part.data_ptr() for part in packed.tensors]
+    return [kinds.LOOK_UP, out.data_ptr(), ids.data_ptr(), ids.numel(), *addresses, packed.n, packed.k]
+
+
+def _top(
+    values: Tensor, indices: Tensor, a: Tensor, count: int, dim: int = -1, largest: bool = True, *_: bool
+) -> list[int] | None:
+    plain = all(map(_is_plain, (values, indices, a), (torch.float32, torch.int64, torch.float32)))
+    if not (plain and largest and a.dim() and a.numel() and dim % a.dim() == a.dim() - 1 and count <= FEW_TERMS):
+        return None
+    return [
+        kinds.TOP,
+        values.data_ptr(),
+        indices.data_ptr(),
+        a.data_ptr(),
+        a.numel() // a.shape[-1],
+        a.shape[-1],
+        count,
+    ]
+
+
 class OnCpu(Lowering):
     """A step is a row, as a list of integers, or a call."""
+
+    def rewritten(self, recording: n.Recording) -> n.Recording:
+        return fused(recording, self.device, CPU_PASSES)
 
     def steps(self, node: n.Node) -> list[Any]:
         operation, args, kwargs, results = node
@@ -27,9 +67,19 @@ class OnCpu(Lowering):
             return self._append(*args)
         if operation == n.ATTEND:
             return self._attend(results[0], *args)
+        if operation == PRODUCT:
+            parts = [(Packed(*weight), bias, out) for (weight, bias, _), out in zip(args[1:], results, strict=True)]
+            return self._product(args[0], kwargs.get("ids"), parts)
         rows: list[Any] = [None]
         if operation in (torch.ops.lowvram.linear.default, torch.ops.lowvram.experts.default):
-            rows = self._product(results[0], args[0], Packed(*args[1:7]), args[7] if len(args) > 7 else None)
+            weight, last = Packed(*args[1:7]), args[7] if len(args) > 7 else None
+            ids, bias = (last, None) if len(weight.shape) == 3 else (None, last)
+            if args[0].dtype != torch.float64 and (ids is None or _is_plain(ids, torch.int64)):
+                rows = self._product(args[0], ids, [(weight, bias, results[0])])
+        elif operation is aten.embedding.default:
+            rows = [_look_up(results[0], *args[:2])]
+        elif operation is aten.topk.default:
+            rows = [_top(*results, *args)]
         elif operation in LOOPS:
             tensors = (leaf for leaf in n.leaves((args, results)) if isinstance(leaf, Tensor))
             if all(one.dtype == torch.float32 and type(one) in _PLAIN for one in tensors):
@@ -51,38 +101,41 @@ class OnCpu(Lowering):
         return super().copy(target, source) if None in rows else rows
 
     def _rows(self, *loops: Loop) -> list[Any]:
-        def operand(value: Tensor | float) -> Tensor:
+        def operand(value: Tensor | float | None, a: Tensor) -> Tensor:
+            if value is None:
+                return self.spare("reductions", *a.shape[:-1], 1).expand(a.shape)
             return value if isinstance(value, Tensor) else self.spare(f"the number {value}").fill_(value)
 
-        return [as_row(loop.kind, [loop.out, operand(loop.a), operand(loop.b)]) for loop in loops if loop.out.numel()]
+        return [as_row(kind, [operand(out, a), a, operand(b, a)]) for kind, out, a, b in loops if a.numel()]
 
-    def _product(self, out: Tensor, x: Tensor, weight: Packed, last: Tensor | None) -> list[Any]:
-        """`last` is a stack's ids, or else a bias."""
-        ids, bias = (last, None) if len(weight.shape) == 3 else (None, last)
-        odd_ids = ids is not None and (ids.dtype != torch.int64 or not ids.is_contiguous())
-        if odd_ids or x.dtype == torch.float64 or (bias is not None and bias.dtype != torch.float32):
-            return [None]
-        source, before = self.dense("inputs", x, padded(weight.k), torch.float32)
-        target, after = self.landing(out, padded(weight.n), torch.float32)
-        used = target[..., : weight.n]
-        biased = [] if bias is None else self._rows(Loop(kinds.ADD, used, used, bias))
-        call = [kinds.MATMUL, compiled("matmul")["run"].address, *matmul.arguments(source, weight, ids, target)]
-        return [*before, call, *biased, *after]
+    def _call(self, kernel: str, job: np.ndarray) -> list[int]:
+        self.kept.append(job)
+        return [kinds.CALL, compiled(kernel)["run"].address, job.ctypes.data]
 
-    def _job(self, layer: n.CacheLayer, query: Tensor, out: Tensor, scale: float, cap: float, sinks: Any) -> int:
-        keys, extents = self.stores[layer.index][0], self.extents(layer)
-        self.kept.append(job := attention.job_for(query, keys, extents, scale, cap, sinks, out))
-        return job.ctypes.data
+    def _product(self, x: Tensor, ids: Tensor | None, parts: list[tuple[Packed, Tensor | None, Tensor]]) -> list[Any]:
+        """Each part is a weight, its bias and its result."""
+        (source, before), targets, after = self.dense("inputs", x, padded(x.shape[-1]), torch.float32), [], list[Any]()
+        for index, (weight, bias, out) in enumerate(parts):
+            target, bring = self.landing(out, padded(weight.n), torch.float32, f"results {index}")
+            targets.append((weight, target))
+            if bias is not None:
+                used, plain = target[..., : weight.n], bias.dtype == torch.float32 and type(bias) in _PLAIN
+                after += self._rows(Loop(kinds.ADD, used, used, bias)) if plain else [partial(used.add_, bias)]
+            after += bring
+        return [*before, self._call("matmul", matmul.job_for(source, ids, *targets)), *after]
+
+    def _job(self, layer: n.CacheLayer, query: Tensor, out: Tensor, scale: float, cap: float, sinks: Any) -> np.ndarray:
+        return attention.job_for(query, self.stores[layer.index][0], self.extents(layer), scale, cap, sinks, out)
 
     def _append(self, layer: n.CacheLayer, keys: Tensor, values: Tensor) -> list[Any]:
         key_width, value_width = (store.floats.shape[3] for store in self.stores[layer.index])
         k, copy_k = self.dense("keys", keys, key_width, torch.float32)
         v, copy_v = self.dense("values", values, value_width, torch.float32)
-        return [*copy_k, *copy_v, [kinds.APPEND, self._job(layer, k, v, 0, 0, None), k.data_ptr(), v.data_ptr()]]
+        self.kept.append(job := self._job(layer, k, v, 0, 0, None))
+        return [*copy_k, *copy_v, [kinds.APPEND, job.ctypes.data, k.data_ptr(), v.data_ptr()]]
 
     def _attend(
         self, out: Tensor, layer: n.CacheLayer, query: Tensor, scale: float, cap: float, sinks: Tensor | None
     ) -> list[Any]:
         (q, sinks, y), before, after = self.for_attention(layer, query, sinks, out, torch.float32)
-        call = [kinds.ATTEND, compiled("attention")["run"].address, self._job(layer, q, y, scale, cap, sinks)]
-        return [*before, call, *after]
+        return [*before, self._call("attention", self._job(layer, q, y, scale, cap, sinks)), *after]

@@ -6,13 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import TopPLogitsWarper
 
 from lowvram.errors import OptionError
 from lowvram.serving.request import Sampling, Score
 
 LEAST_TEMPERATURE = 1e-5  # below it, the division could overflow, and the choice is greedy anyway
-NUCLEUS = 512  # tokens, which nearly always hold `top_p` of the probability
 
 
 def scores_of(logits: Tensor, tokens: list[int], alternatives: int) -> list[Score]:
@@ -41,24 +39,12 @@ def _config(model: Any, sampling: Sampling) -> Any:
     return config
 
 
-class _TopP(TopPLogitsWarper):
-    """Sorting a whole vocabulary takes a CPU 4 ms or more, for each answer in each step."""
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        values, indices = scores[0].topk(min(NUCLEUS, scores.shape[1]))
-        count = int(((values - scores.logsumexp(1)).exp().cumsum(0) < self.top_p).sum()) + 1
-        if count > len(values):
-            return super().__call__(input_ids, scores)
-        return torch.full_like(scores, -torch.inf).index_copy_(1, indices[:count], values[None, :count])
-
-
 class Sampler:
     def __init__(self, model: Any, sampling: Sampling, history: list[int], limit: int) -> None:
         config, self._device = _config(model, sampling), model.device
         config.max_length = len(history) + limit
         config._eos_token_tensor = torch.tensor(config.eos_token_id or [], dtype=torch.long, device=self._device)
         self._processors = model._get_logits_processor(config, len(history), device=self._device, model_kwargs={})
-        self._processors[:] = [_TopP(one.top_p) if type(one) is TopPLogitsWarper else one for one in self._processors]
         self._history = torch.tensor([history], device=self._device)
         self._sampling, self._counts = sampling, Counter[int]()
         self._grammar = sampling.grammar and sampling.grammar.deep_copy()

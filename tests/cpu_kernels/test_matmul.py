@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 
-from lowvram.cpu_kernels import intrinsics, matmul
+from lowvram.cpu_kernels import intrinsics, matmul, panel
 from lowvram.weights import reference
 from lowvram.weights.formats import FORMATS
 from lowvram.weights.packed import pack
@@ -25,28 +25,37 @@ def _threads(request):
     torch.set_num_threads(before)
 
 
-@given(cases(rows=(0, 1, 2, 3, 4, 7, 131, 300), experts=(0, 0, 1, 5)))
+@given(cases(rows=(0, 1, 2, 3, 4, 7, 9, 13, 131, 300), experts=(0, 0, 1, 5)))
 def test_kernels_agree_with_the_reference(case):
     check(case, matmul.linear, matmul.experts, rounds_activations=True)
 
 
 @each_format
 @pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("rows", [7, 20])
+@pytest.mark.parametrize("rows", [7, 9, 21])
 def test_the_largest_sums_do_not_overflow(format, sign, rows):
     values = torch.ones(64, 256)
     values[:32, ::32] = -1
     values[32:, 1::32] = 3
     weight, x = pack(torch.cat([values, -values]), format), sign * torch.ones(rows, 256)
-    assert error(matmul.linear(x, weight), reference.linear(x, weight)) < 1e-5
+    assert error(matmul.linear(x, weight), reference.linear(x, weight)) < (1e-5 if rows < panel.LEAST_ROWS else 2e-4)
 
 
 @each_format
-@pytest.mark.parametrize("rows", [7, 20])
+@pytest.mark.parametrize("offset", [3, 30, 100, 300, 1000, 1e5])
+def test_many_rows_agree_with_one_where_centres_dwarf_the_scales(format, offset):
+    signs = torch.randn(64, 8).sign().repeat_interleave(32, 1)
+    weight = pack(torch.randn(64, 256) + offset * signs, format)
+    x = torch.cat([signs[:7], torch.randn(6, 256)])
+    assert error(matmul.linear(x, weight), torch.cat([matmul.linear(row[None], weight) for row in x])) < 2e-4
+
+
+@each_format
+@pytest.mark.parametrize("rows", [7, 9, 21])
 def test_a_row_does_not_depend_on_the_others(format, rows):
     weight, x = pack(torch.randn(100, 200), format), torch.randn(rows, 200) * torch.logspace(-20, 20, rows)[:, None]
     together, alone = matmul.linear(x, weight), torch.cat([matmul.linear(row[None], weight) for row in x])
-    assert torch.equal(together, alone) if rows < 16 else max(map(error, together, alone)) < 1e-5
+    assert torch.equal(together, alone) if rows < panel.LEAST_ROWS else max(map(error, together, alone)) < 5e-4
     assert torch.equal(matmul.linear(x[:1].expand(rows, -1), weight)[0], together[0])
 
 

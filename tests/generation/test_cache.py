@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from lowvram import LowVramError
 from lowvram.generation.cache import Layer, Settings, capacity_for
-from lowvram.generation.store import head_bytes
+from lowvram.generation.store import Store, head_bytes
 from tests.support.attention_cases import filled
 from tests.support.checks import error
 
@@ -79,3 +79,22 @@ def test_a_huge_bias_in_some_channels_costs_the_others_nothing():
         slice(None), slice(0, 256), states.device, torch.float32
     )
     assert error(back - bias, states) < 0.007
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_beams_copy_only_the_tokens_in_which_they_differ(int8, monkeypatch):
+    ours, whole = (Layer(Settings(300, int8, torch.float32)) for _ in range(2))
+    starts, used = [], Store.used
+    for step in range(150):
+        states, sources = torch.randn(4, 2, 1 if step else 100, 16), torch.randint(4, (4,))
+        for layer in (ours, whole):
+            layer.update(states, -states)
+            layer.crop(-3 if step == 90 else -1 if step == 130 else 300)
+        for store in whole.stores:
+            store.shared = None
+        whole.reorder_cache(sources)
+        with monkeypatch.context() as patch:
+            patch.setattr(Store, "used", lambda store, start: starts.append(start) or used(store, start))
+            ours.reorder_cache(sources)
+        assert torch.equal(ours.keys, whole.keys)
+    assert sorted(starts)[len(starts) // 2] > 100

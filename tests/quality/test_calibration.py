@@ -83,6 +83,17 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(speaking, tmp_path):
         assert torch.equal(logits(folder), expected)
 
 
+def test_an_input_that_only_first_tokens_stir_gets_their_share():
+    sums, weight = statistics._Sums(), next(w for w in list_weights(tiny.build("llama")) if w.role is Role.MATRIX)
+    for _ in range(2):
+        sums.begun.clear()
+        sums.add(weight, torch.cat([0.1 * torch.eye(1, 2000), torch.ones(63, 2000)]))
+        sums.add(weight, torch.cat([0.1 * torch.eye(2, 2000)[1:], torch.ones(63, 2000)]))  # a later chunk
+    first, second, *others = sums.importance()[weight.name].tolist()
+    assert first / others[0] == pytest.approx(1 + 2000 * statistics.FIRST_TOKENS_SHARE, rel=0.01)
+    assert second == pytest.approx(others[0], rel=0.01)
+
+
 def test_an_expert_that_no_token_reaches_borrows_its_layers_statistics():
     model = tiny.build("qwen3-moe")
     experts.use_kernels(model)

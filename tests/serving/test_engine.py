@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoModelForCausalLM, Phi3Config, TopPLogitsWarper
+from transformers import AutoModelForCausalLM, Phi3Config
 
 import lowvram
 from lowvram.generation import crowd
@@ -12,7 +12,6 @@ from lowvram.generation.cache import our_layers
 from lowvram.serving import engine as engine_module
 from lowvram.serving.engine import Engine
 from lowvram.serving.request import Finish, Request, Sampling
-from lowvram.serving.sampling import _TopP
 from lowvram.serving.text import Text, special_tokens
 from tests.support import tiny
 from tests.support.files import add_tokenizer
@@ -164,13 +163,6 @@ def test_penalties_and_filters_change_the_choice(make):
     engine.finish_all()
     assert (tokens_of(plain).count(50), tokens_of(once).count(50)) == (8, 1)
     assert tokens_of(narrow) == generated(engine, narrow)
-
-
-@pytest.mark.parametrize("top_p", [0, 0.5, 0.95])
-@pytest.mark.parametrize("spread", [0.5, 5])
-def test_the_nucleus_is_transformers_whether_it_is_small_or_large(top_p, spread):
-    scores = (torch.randn(1, 3000) * spread).index_fill(1, torch.arange(100), -torch.inf)
-    assert torch.equal(_TopP(top_p)(None, scores), TopPLogitsWarper(top_p)(None, scores))
 
 
 def test_the_end_of_turn_ends_an_answer_and_the_context_cuts_one(make):

@@ -1,0 +1,74 @@
+"""Operations that the CPU's table runs itself, against torch's."""
+
+import pytest
+import torch
+import transformers
+
+import lowvram
+from lowvram.replay import nodes as n
+from lowvram.replay.on_cpu import OnCpu
+from lowvram.weights.formats import INT8
+from lowvram.weights.packed import pack
+from lowvram.weights.tensor import PackedTensor
+from tests.support import tiny
+from tests.support.replays import errors, prompt
+
+aten = torch.ops.aten
+
+
+def in_table(operation, *args, like=None):
+    expected = operation(*args) if like is None else like
+    results = tuple(torch.full_like(one, 7) for one in n.leaves([expected]))
+    lowering = OnCpu(torch.device("cpu"), [], None, {})
+    steps = lowering.steps(n.Node(operation, args, {}, results))
+    assert all(isinstance(step, list) for step in steps)
+    for call in lowering.link(steps):
+        call()
+    return results, tuple(n.leaves([expected]))
+
+
+CASES = {
+    "softmax": lambda x: (aten._softmax.default, (50 * x).where(x < x.amax(-1, True), -torch.inf), -1, False),
+    "mean": lambda x: (aten.mean.dim, x, [-1], False),
+    "sum": lambda x: (aten.sum.dim_IntList, x, [2], True),
+    "sum of rows": lambda x: (aten.sum.dim_IntList, x, [1]),
+    "strided sum": lambda x: (aten.sum.dim_IntList, x.mT, [-1]),
+    "top": lambda x: (aten.topk.default, x, 2),
+    "router": lambda x: (aten.mm.default, x[0], x[1, :2].T),
+    "gains": lambda x: (aten.mul.Tensor, x, x[0, 0]),
+    "a number a row": lambda x: (aten.add.Tensor, x, x[..., :1]),
+    "silu": lambda x: (aten.silu.default, x),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("width", [2, 16, 37, 64])
+def test_a_row_gives_what_torch_does(case, width):
+    torch.testing.assert_close(*in_table(*CASES[case](torch.randn(2, 3, width))))
+
+
+def test_the_top_of_nan_and_of_ties_are_still_places_in_the_row():
+    x = torch.tensor([[1.0, torch.nan, 2.0, torch.nan], [5.0, 5.0, 5.0, 5.0]])
+    (_, indices), _ = in_table(aten.topk.default, x, 3)
+    assert indices.sort().values.tolist() == [[1, 2, 3], [0, 1, 2]]
+
+
+def test_a_tied_embedding_is_looked_up_and_a_row_that_is_not_there_shows():
+    table = PackedTensor(pack(torch.randn(100, 192), INT8), torch.float32)
+    torch.testing.assert_close(*in_table(aten.embedding.default, table, torch.tensor([[0], [63], [99]])))
+    (found,), _ = in_table(aten.embedding.default, table, torch.tensor([100, -1]), like=torch.zeros(2, 192))
+    assert found.isnan().all()
+
+
+@pytest.mark.parametrize("name", ["Qwen2", "Qwen3Moe"])
+def test_products_of_one_input_share_a_job_and_a_router_stays_in_the_table(tmp_path, monkeypatch, name):
+    sizes = tiny.SIZES | {"hidden_size": 128, "intermediate_size": 200, "num_key_value_heads": 1}
+    experts = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 64} if "Moe" in name else {}
+    config = getattr(transformers, f"{name}Config")(**sizes, **experts, tie_word_embeddings=True)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    usual, parts, by_torch = OnCpu._product, set(), set()
+    monkeypatch.setattr(OnCpu, "_product", lambda *given: parts.add(len(given[3])) or usual(*given))
+    monkeypatch.setattr(OnCpu, "by_torch", lambda _, node, f=OnCpu.by_torch: by_torch.add(node.operation) or f(node))
+    assert errors(lowvram.load(tmp_path, precision="int8"), prompt(2))[-4] < 5e-4
+    assert parts == ({1, 3} if experts else {1, 2, 3})
+    assert not by_torch & {aten.embedding.default, aten.topk.default, aten.mm.default, aten._softmax.default}
