@@ -11,14 +11,14 @@ from lowvram.cpu_kernels import intrinsics
 from lowvram.cpu_kernels.activations import RECORD_BYTES, SPAN
 from lowvram.cpu_kernels.intrinsics import call_with, fetch_add, parallel_for, pointer
 from lowvram.cpu_kernels.panel import LEAST_ROWS, MOST_ROWS, ROWS_AT_ONCE
-from lowvram.cpu_kernels.tile import ENTRIES, WORDS
+from lowvram.cpu_kernels.tile import ENTRIES, LINE, WORDS
 
 # What the caller fills in. Row i of a part's result is row i // REPEATS of X times expert IDS[i].
 POOL, ROUNDER, MULTIPLIER, TILE, THREADS, BITS, X, ROWS, SPANS, IDS, EXPERTS, REPEATS, ALL_BLOCKS, PARTS = range(14)
 CODES, SCALES, STEPS, OUT, BLOCKS, PART = range(6)  # of each part, from PARTS on
 MOST_PARTS = 3
 RECORDS, PLACES, BATCHES, BATCH_TABLE = range(PARTS + MOST_PARTS * PART, PARTS + MOST_PARTS * PART + 4)
-NEXT_TASK, FIELDS = 40, 48  # it is a cache line away from what is only read
+FIELDS = 40  # after which each thread has a cache line, for the count of tasks taken from its share
 
 SERIAL_SPANS = 1024  # fewer spans of activations than this are rounded sooner than threads are woken
 
@@ -39,20 +39,26 @@ def round_rows(begin: int, end: int, address: int) -> None:
                 _record8((x + span * SPAN * 4, records + (row * spans + span) * _RECORD8))
 
 
-def multiply(_begin: int, _end: int, address: int) -> None:
-    """Takes tasks, each a batch of rows times a block, until none is left.
+def multiply(thread: int, _end: int, address: int) -> None:
+    """Takes tasks, each a batch of rows times a block: those of its own share, and then what is left of the others'.
 
-    A thread takes a run of them, so that it reads the weights in order. The runs shrink, so that threads of unequal
-    speed end together.
+    A share is one run of memory, so that all which a thread fetches ahead is for itself.
     """
     job = numba.carray(pointer((address,)), FIELDS, np.int64)
     batches = numba.carray(pointer((job[BATCH_TABLE],)), (job[BATCHES], 3), np.int64)
-    bits, spans, tasks, task = job[BITS], job[SPANS], job[BATCHES] * job[ALL_BLOCKS], 0
+    bits, spans, tasks, threads = job[BITS], job[SPANS], job[BATCHES] * job[ALL_BLOCKS], job[THREADS]
     groups, record_bytes = (2, _RECORD4) if bits < 8 else (1, _RECORD8)
-    while task < tasks:
-        count = max(1, (tasks - task) // (3 * job[THREADS]))
-        start = fetch_add((address + 8 * NEXT_TASK, count))
-        for task in range(start, min(start + count, tasks)):
+    for turn in range(threads):
+        share = (thread + turn) % threads
+        first, end, taken = (
+            tasks * share // threads,
+            tasks * (share + 1) // threads,
+            address + 8 * FIELDS + LINE * share,
+        )
+        while True:
+            task = first + fetch_add((taken, 1))
+            if task >= end:
+                break
             (batch, column), part = divmod(task, job[ALL_BLOCKS]), PARTS
             while column >= job[part + BLOCKS]:
                 column, part = column - job[part + BLOCKS], part + PART
@@ -62,14 +68,14 @@ def multiply(_begin: int, _end: int, address: int) -> None:
             steps, records = job[part + STEPS] + block * groups * WORDS, job[RECORDS] + row * spans * record_bytes
             out, places, stride = job[part + OUT] + column * WORDS, job[PLACES] + 8 * row, job[part + BLOCKS] * WORDS
             call_with((job[TILE], stop - row, codes, scales, steps, records, spans, out, places, stride))
-        task = start + count
 
 
 def run(address: int) -> int:
     """0 means that an id is out of range."""
     given = numba.carray(pointer((address,)), RECORDS, np.int64)
     rows, experts, ids = given[ROWS], given[EXPERTS], numba.carray(pointer((given[IDS],)), given[ROWS], np.int64)
-    places_at, chosen_at, starts_at = FIELDS, FIELDS + rows, FIELDS + 2 * rows
+    places_at = FIELDS + given[THREADS] * LINE // 8
+    chosen_at, starts_at = places_at + rows, places_at + 2 * rows
     table_at = starts_at + experts + 1
     work = np.zeros(table_at + 3 * (rows // MOST_ROWS + experts), np.int64)
     for field in range(RECORDS):
@@ -101,6 +107,6 @@ def run(address: int) -> int:
     work[RECORDS], work[PLACES], work[BATCH_TABLE] = records.ctypes.data, job + 8 * places_at, job + 8 * table_at
     work[THREADS] = 1 if rows * work[SPANS] < SERIAL_SPANS else given[THREADS]
     parallel_for((work[POOL], work[THREADS], work[ROUNDER], job))
-    work[THREADS] = given[THREADS]
-    parallel_for((work[POOL], min(work[THREADS], work[BATCHES] * work[ALL_BLOCKS]), work[MULTIPLIER], job))
+    work[THREADS] = min(given[THREADS], work[BATCHES] * work[ALL_BLOCKS])
+    parallel_for((work[POOL], work[THREADS], work[MULTIPLIER], job))
     return int(work[RECORDS] == np.int64(records.ctypes.data))  # always 1; numba frees an array after its last use

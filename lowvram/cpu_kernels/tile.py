@@ -14,7 +14,7 @@ from lowvram.weights.constants import MXFP4_CODES
 LINE = 64  # bytes of a cache line
 WORDS = 256  # bytes of a block's 64 words at one k, and of any other 64 values of 32 bits
 ENTRIES = 128  # bytes of a block's 64 scale entries at one group
-NEAR_SPANS, FAR_SPANS = 2, 8  # how far ahead the nearest cache, or the second, is filled
+NEAR_SPANS, FAR_SPANS = 2, 4  # how far ahead the nearest cache, or the second, is filled
 
 Cells = dict[tuple[int, int], ir.Value]  # a register for each (row, first channel)
 
@@ -72,6 +72,8 @@ class Tile:
         v, b, width = self.v, self.v.builder, self.channels.stop
         first = v.advance(at.records, b.mul(first_row, at.spans), self.record_bytes)
         size = self.rows * self.parts * WORDS
+        for offset in range(0, self.parts * WORDS, LINE):
+            v.prefetch(at.steps, offset, "far")
         self._clear(totals := self._room(size), I64(size))
         with cgutils.for_range(b, at.spans) as span:
             codes = v.advance(at.codes, span.index, 2 * self.stored_bits * WORDS)

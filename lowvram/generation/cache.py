@@ -99,9 +99,9 @@ class Layer(DynamicLayer):
         return min(keys.capacity, keys.sealed + keys.floats.shape[2]) - keys.count
 
     def end_token(self) -> None:
-        for store in self.stores:
+        for store in self.stores if self.stores[0].int8 else ():
             store.seal_waiting()
-        if not self.record_past:
+        if self.window and not self.record_past:
             self.forget()
 
     def make_room(self, added: int) -> None:

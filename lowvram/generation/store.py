@@ -75,7 +75,7 @@ class Store:
         self.floats[:, :, waiting : self.count - self.sealed] = send(states, self.floats.device)
 
     def seal_waiting(self) -> None:
-        if self.int8 and self.count - self.sealed == BLOCK:
+        if self.count - self.sealed == BLOCK:
             self._seal(self.floats)
 
     def _seal(self, states: Tensor) -> None:
