@@ -80,7 +80,7 @@ class Tile:
             scales = v.advance(at.scales, span.index, self.parts * ENTRIES)
             record = v.advance(first, span.index, self.record_bytes)
             records = [v.advance(record, at.spans, row * self.record_bytes) for row in range(self.rows)]
-            for offset in range(0, self.parts * ENTRIES, LINE):
+            for offset in range(0, self.parts * ENTRIES, WORDS if self._in_order else LINE):
                 self._prefetch(scales, offset, 2 * self.parts * ENTRIES)
             with cgutils.for_range(b, I64(64 // width)) as strip:
                 moved = (
@@ -134,7 +134,7 @@ class Tile:
                 self._prefetch(at.codes, wanted, 8 * WORDS)
             return v.load(at.codes, wanted, v.ints)
         for offset in range(len(at.words) * LINE, wanted + 1, LINE):
-            if offset % WORDS == 0:
+            if offset % 1024 == 0:  # enough to lead the CPU's prefetcher
                 self._prefetch(at.codes, offset, 2 * self.stored_bits * WORDS)
             at.words[offset] = v.pinned(v.load(at.codes, offset, v.ints))
         return at.words[wanted]
