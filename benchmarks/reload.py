@@ -17,6 +17,9 @@ from benchmarks.load_time import apart
 
 
 def timed(work, folder: Path, cached: bool) -> float:
+    """Both import first. A virtual machine gives memory out sooner just after another process has freed it."""
+    import lowvram.api  # noqa: F401
+
     for file in filter(Path.is_file, folder.iterdir()):
         with file.open("rb", buffering=0) as opened:
             while cached and opened.read(2**20):

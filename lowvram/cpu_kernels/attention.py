@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowvram.cpu_kernels import attention_workers as fields
 from lowvram.cpu_kernels.compiled import compiled
+from lowvram.cpu_kernels.jobs import attention as fields
 from lowvram.cpu_kernels.threads import pool, thread_count
 
 _KINDS = {torch.float32: fields.FLOAT32, torch.float16: fields.FLOAT16, torch.bfloat16: fields.BFLOAT16}
@@ -22,7 +22,7 @@ def job_for(
     (batch, heads, queries, key_width), kv_heads = q.shape, keys.floats.shape[1]
     job = np.zeros(fields.FIELDS, np.int64)
     job[: fields.SCALE] = (
-        *(pool(), compiled(kernel)["work"].address, thread_count()),
+        *(pool(), compiled(kernel).addresses["work"], thread_count()),
         *(batch, kv_heads, heads // kv_heads, queries, key_width, out.shape[3], _KINDS[keys.floats.dtype]),
         *(extents.data_ptr(), q.data_ptr(), 0 if sinks is None else sinks.data_ptr(), out.data_ptr()),
     )
@@ -38,7 +38,7 @@ def attend(
     q, sinks = query.float().contiguous(), None if sinks is None else sinks.float().contiguous()
     out = q.new_empty(len(q), q.shape[2], q.shape[1], value_width)
     job = job_for(q, keys, extents, scale, cap, sinks, out, kernel)
-    compiled(kernel)["run"].ctypes(job.ctypes.data)
+    compiled(kernel).run(job.ctypes.data)
     return out
 
 

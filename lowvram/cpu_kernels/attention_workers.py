@@ -10,16 +10,37 @@ import numba
 import numpy as np
 
 from lowvram.cpu_kernels import lanes
-from lowvram.cpu_kernels.intrinsics import fetch_add, parallel_for, pointer
-from lowvram.cpu_kernels.lanes import WIDTH, exp, inlined, load, prefetch, read, splat, store, total, write
+from lowvram.cpu_kernels.intrinsics import allocate, clear, fetch_add, free, parallel_for, pointer
+from lowvram.cpu_kernels.jobs import DONE, NO_MEMORY, WIDTH
+from lowvram.cpu_kernels.jobs.attention import (
+    BATCH,
+    BFLOAT16,
+    CAP,
+    EXTENTS,
+    FIELDS,
+    FLOAT16,
+    FLOAT32,
+    GROUP,
+    INT8,
+    KEY_WIDTH,
+    KIND,
+    KV_HEADS,
+    NEXT_TASK,
+    OUT,
+    PARTS,
+    POOL,
+    QUERIES,
+    QUERY,
+    SCALE,
+    SINKS,
+    SPANS,
+    THREADS,
+    VALUE_WIDTH,
+    WORKER,
+)
+from lowvram.cpu_kernels.lanes import exp, inlined, load, prefetch, read, splat, store, total, write
 from lowvram.generation.extents import CODE_ROWS, COUNT, FIRST, FLOAT_ROWS, KEYS, LINE, SEALED, SEEN, VALUES
 
-# A job's fields.
-POOL, WORKER, THREADS, BATCH, KV_HEADS, GROUP, QUERIES, KEY_WIDTH, VALUE_WIDTH, KIND = range(10)
-EXTENTS, QUERY, SINKS, OUT, SCALE, CAP, SPANS, PARTS = range(10, 18)  # the scale and the cap are float64
-NEXT_TASK, FIELDS = 32, 40
-
-FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
 BLOCK, SPAN = 64, 256  # tokens
 _LOWEST = np.float32(-1e30)
 
@@ -60,6 +81,11 @@ _score32, _mix32 = _passes(load, 4)
 _score16, _mix16 = _passes(lanes.load_float16, 2)
 _score_b16, _mix_b16 = _passes(lanes.load_bfloat16, 2)
 _score8, _mix8 = _passes(lanes.load_int8, 1)
+
+
+@inlined
+def _exp(x: float) -> float:
+    return lanes.peak(exp(splat(x)))
 
 
 @inlined
@@ -116,7 +142,7 @@ def _block(job: Any, line: Any, head: int, row: int, start: int, count: int, par
         x = exp(load(at) - top)
         store(at, x)
         weights += x
-    weight, fade = total(weights), lanes.peak(exp(splat(read(state) - top)))
+    weight, fade = total(weights), _exp(read(state) - top)
     write(state, top)
     write(state + 4, read(state + 4) * fade + weight)
 
@@ -166,8 +192,10 @@ def run(address: int) -> int:
         spans = max(spans, (line[COUNT] - 1) // SPAN - line[FIRST] // SPAN + 1)
     job[SPANS] = spans
     floats = heads * spans * rows * (width + WIDTH) + job[THREADS] * (BLOCK + job[KEY_WIDTH] + width)
-    parts = np.zeros(floats, np.float32)
-    job[PARTS], job[NEXT_TASK] = parts.ctypes.data, 0
+    job[PARTS], job[NEXT_TASK] = allocate((4 * floats,)), 0
+    if not job[PARTS]:
+        return NO_MEMORY
+    clear((job[PARTS], 4 * floats))
     parallel_for((job[POOL], min(job[THREADS], heads * spans), job[WORKER], address))
 
     stride = 4 * rows * (width + WIDTH)
@@ -178,9 +206,9 @@ def run(address: int) -> int:
             top = sink = read(job[SINKS] + 4 * query_head) if job[SINKS] else _LOWEST
             for span in range(spans):
                 top = max(top, read(first + span * stride + 4 * width))
-            weight = np.exp(sink - top) if job[SINKS] else np.float32(1e-30)  # a row of padding sees nothing
+            weight = _exp(sink - top) if job[SINKS] else np.float32(1e-30)  # a row of padding sees nothing
             for state in range(first + 4 * width, first + 4 * width + spans * stride, stride):
-                write(state, np.exp(read(state) - top))
+                write(state, _exp(read(state) - top))
                 weight += read(state) * read(state + 4)
             position = head // job[KV_HEADS] * job[QUERIES] + row % job[QUERIES]
             out = job[OUT] + 4 * width * (position * job[KV_HEADS] * job[GROUP] + query_head)
@@ -189,4 +217,5 @@ def run(address: int) -> int:
                 for part in range(first, first + spans * stride, stride):
                     sums += load(part + channel) * read(part + 4 * width)
                 store(out + channel, sums / weight)
-    return len(parts) + int(parts[0] > 0)  # numba frees an array after its last use
+    free((job[PARTS],))
+    return DONE

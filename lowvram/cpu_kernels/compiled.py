@@ -1,30 +1,27 @@
-"""Compiles the workers on first use, or reads them from the cache folder.
-
-`python -m lowvram.cpu_kernels.compiled GROUP` fills the cache. Compiling takes 100 MiB that a process never gives
-back, so it is done in one that ends.
-"""
+"""The kernels' machine code: built on first use, kept in the cache folder, and loaded with llvmlite alone."""
 
 import contextlib
-import importlib
-import shutil
+import ctypes
 import subprocess
-import sys
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numba
-from numba import types
+import llvmlite.binding as llvm
 
-from lowvram.cache import cache_folder, cache_key
-from lowvram.cpu_kernels.vectors import target
-from lowvram.errors import first_line, warn
+from lowvram.cache import cache_folder, cache_key, read_checked, write_checked
+from lowvram.cpu_kernels import jobs
+from lowvram.cpu_kernels.target import target
 from lowvram.generation import extents
 from lowvram.processes import python_module
 from lowvram.weights import constants
 
 # What is compiled together: a module, and those of its functions that are called as C functions of integers.
+# Python calls the first.
 GROUPS = {
     "matmul": ("matmul_workers", "run", "round_rows", "multiply"),
     "attention": ("attention_workers", "run", "work"),
@@ -35,53 +32,72 @@ GROUPS = {
 }
 
 
-@cache
-def _folder(group: str) -> Path:
-    """numba keys its cache by the CPU and by the file of the function, but not by the files that generate its code."""
-    here, shared = Path(__file__).parent, [Path(str(one.__file__)).read_bytes() for one in (constants, extents)]
-    return cache_folder() / "cpu" / cache_key(here, numba.__version__, target(), here, sys.version, shared) / group
+class Kernels(NamedTuple):
+    addresses: dict[str, int]
+    run: Callable[..., object]  # takes the address of a job; or of a table, and its length
+    engine: llvm.ExecutionEngine  # which owns the code
 
 
-def build(group: str, cached: bool) -> dict[str, Any]:
-    (module, *names), built = GROUPS[group], {}
-    workers = importlib.import_module(f"lowvram.cpu_kernels.{module}")
-    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_folder(group))
-    try:
-        for name in names:
-            function = getattr(workers, name)
-            result = types.void if function.__annotations__["return"] is None else types.int64
-            signature = result(*[types.int64] * function.__code__.co_argcount)
-            built[name] = numba.cfunc(signature, cache=cached, error_model="numpy")(function)
-    finally:
-        numba.config.CACHE_DIR = users_folder
-    return built
+_loaded: dict[str, Kernels] = {}
 
 
-def fill_cache(groups: Iterable[str]) -> None:
-    """Side by side. Whatever fails here is met again in `compiled`, which says so."""
-    with contextlib.ExitStack() as running, contextlib.suppress(OSError):
-        for group in groups:
-            if not (_folder(group) / "complete").exists():
-                _folder(group).mkdir(parents=True, exist_ok=True)
-                command, environment = python_module(__name__, group)
-                quiet = subprocess.DEVNULL
-                running.enter_context(subprocess.Popen(command, env=environment, stdout=quiet, stderr=quiet))
+def symbol(name: str) -> str:
+    return f"lowvram_{name}"
 
 
 @cache
-def compiled(group: str) -> dict[str, Any]:
-    """By name. A function's code lives as long as its object."""
-    fill_cache([group])
-    try:
-        _folder(group).mkdir(parents=True, exist_ok=True)
-        return build(group, cached=True)
-    except Exception as error:  # a damaged file can raise anything from pickle
-        folder = _folder(group)
-        warn(f"The kernel cache in {folder} cannot be used ({first_line(error)}), so the CPU kernels are built afresh.")
-        shutil.rmtree(folder, ignore_errors=True)
-        return build(group, cached=False)
+def _key() -> str:
+    shared = [Path(str(one.__file__)).read_bytes() for one in (constants, extents)]
+    layouts = cache_key(Path(jobs.__file__).parent)
+    return cache_key(Path(__file__).parent, version("numba"), version("llvmlite"), target(), layouts, shared)
 
 
-if __name__ == "__main__":
-    build(sys.argv[1], cached=True)
-    (_folder(sys.argv[1]) / "complete").touch()
+def _build(group: str) -> bytes:
+    """In a process that ends, since compiling takes 200 MiB for good. If that fails, doing it here shows why."""
+    with contextlib.suppress(OSError, subprocess.CalledProcessError), tempfile.TemporaryDirectory() as folder:
+        command, environment = python_module("lowvram.cpu_kernels.building", group, file := Path(folder, "object"))
+        own = {name: value for name, value in environment.items() if not name.startswith("NUMBA_")}
+        own |= {"NUMBA_CPU_NAME": target().cpu, "NUMBA_CPU_FEATURES": target().features}
+        subprocess.run(command, env=own, capture_output=True, check=True)
+        return file.read_bytes()
+    from lowvram.cpu_kernels.building import build
+
+    return build(group)
+
+
+def _code(group: str) -> bytes:
+    file = cache_folder() / "cpu" / f"{_key()}-{group}"
+    if (code := read_checked(file, "the kernel is built again")) is None:
+        write_checked(file, code := _build(group), "the next start will build the kernels again")
+    return code
+
+
+def _check(status: int, *_: Any) -> None:
+    if status == jobs.NO_MEMORY:
+        raise MemoryError("There is no memory left for a CPU kernel's scratch.")
+    if status == jobs.NO_EXPERT:
+        raise IndexError("An expert's index is outside its layer's.")
+
+
+def _load(group: str, code: bytes) -> Kernels:
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target().machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    addresses = {name: engine.get_function_address(symbol(name)) for name in GROUPS[group][1:]}
+    run = ctypes.CFUNCTYPE(*[ctypes.c_int64] * (3 if group == "program" else 2))(addresses[GROUPS[group][1]])
+    run.errcheck = _check  # type: ignore[assignment]
+    return Kernels(addresses, run, engine)
+
+
+def prepare(groups: Iterable[str]) -> None:
+    """Builds side by side what is not in the cache."""
+    wanted = sorted(set(groups) - set(_loaded))
+    with ThreadPoolExecutor(len(GROUPS)) as threads:
+        for group, code in zip(wanted, threads.map(_code, wanted), strict=True):
+            _loaded.setdefault(group, _load(group, code))
+
+
+def compiled(group: str) -> Kernels:
+    if group not in _loaded:
+        prepare([group])
+    return _loaded[group]

@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from lowvram.cpu_kernels.compiled import compiled
-from lowvram.cpu_kernels.lanes import WIDTH
+from lowvram.cpu_kernels.jobs import WIDTH
 from lowvram.cpu_kernels.threads import pool
 from lowvram.weights.formats import Grid
 
@@ -19,7 +19,7 @@ def search(w: Tensor, importance: Tensor, grid: Grid, bits: int) -> Grid:
 
     code, tensors = compiled("fit"), [w.contiguous(), importance.contiguous(), *map(in_lanes, grid)]
     job = np.array(
-        [pool(), code["work"].address, len(w) // WIDTH, w.shape[1], bits, *(t.data_ptr() for t in tensors)], np.int64
+        [pool(), code.addresses["work"], len(w) // WIDTH, w.shape[1], bits, *(t.data_ptr() for t in tensors)], np.int64
     )
-    code["run"].ctypes(job.ctypes.data)
+    code.run(job.ctypes.data)
     return grid._replace(s=tensors[2].mT.flatten(0, 1), m=tensors[3].mT.flatten(0, 1))

@@ -4,13 +4,16 @@ import numba
 import numpy as np
 
 from lowvram.cpu_kernels import lanes
-from lowvram.cpu_kernels.intrinsics import parallel_for, pointer
-from lowvram.cpu_kernels.lanes import WIDTH, Lanes, clamp, inlined, load, nearest, read, splat, store, where_less
+from lowvram.cpu_kernels.intrinsics import on_stack, parallel_for, pointer
+from lowvram.cpu_kernels.jobs import DONE, WIDTH
+from lowvram.cpu_kernels.lanes import Lanes, clamp, inlined, load, nearest, read, splat, store, where_less
 from lowvram.weights.constants import END_STEP, ENDS, FIRST_END, POLISHES
 
 # A job's fields. W is [rows][groups][32]. For r = rows / 16, S and M are [r][groups][16], A and B are [r][16].
 POOL, WORKER, ROW_BLOCKS, GROUPS, BITS, W, IMPORTANCE, S, M, A, B = range(11)
 FIELDS, VECTOR = 11, 4 * WIDTH
+
+_group_on_stack = on_stack(32 * VECTOR)
 
 
 @inlined
@@ -57,11 +60,9 @@ def _step(
 def work(begin: int, end: int, address: int) -> None:
     job = numba.carray(pointer((address,)), FIELDS, np.int64)
     half = np.float32(1 << (job[BITS] - 1))
-    room = np.empty((32, WIDTH), np.float32)
-    w, rows = (
-        np.int64(room.ctypes.data),
-        numba.carray(pointer((job[W],)), (job[ROW_BLOCKS], WIDTH, job[GROUPS], 32), np.float32),
-    )
+    w = _group_on_stack(())
+    room = numba.carray(pointer((w,)), (32, WIDTH), np.float32)
+    rows = numba.carray(pointer((job[W],)), (job[ROW_BLOCKS], WIDTH, job[GROUPS], 32), np.float32)
     for task in range(begin, end):
         block, group = divmod(task, job[GROUPS])
         for lane in range(WIDTH):
@@ -89,6 +90,7 @@ def work(begin: int, end: int, address: int) -> None:
         store(job[M] + task * VECTOR, m)
 
 
-def run(address: int) -> None:
+def run(address: int) -> int:
     job = numba.carray(pointer((address,)), FIELDS, np.int64)
     parallel_for((job[POOL], job[ROW_BLOCKS] * job[GROUPS], job[WORKER], address))
+    return DONE

@@ -1,4 +1,4 @@
-"""What the numba code needs and cannot say itself: generated tiles, raw pointers, an atomic counter."""
+"""What the numba code needs and cannot say itself: generated tiles, raw memory, an atomic counter."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +11,7 @@ from numba.extending import intrinsic
 from lowvram.cpu_kernels.activations import emit_record
 from lowvram.cpu_kernels.panel import LEAST_ROWS, ROWS_AT_ONCE, Panel
 from lowvram.cpu_kernels.tile import Operands, Tile
+from lowvram.cpu_kernels.unpacking import Unpacking
 from lowvram.cpu_kernels.vectors import I8, I32, I64, Vectors, host_instruction_set
 
 ISA = host_instruction_set()
@@ -25,18 +26,23 @@ def _emitted(result: Any, count: int, emit: Callable[[ir.IRBuilder, list[ir.Valu
             value = emit(builder, [builder.extract_value(arguments[0], index) for index in range(count)])
             return context.get_dummy_value() if value is None else value
 
-        return result(types.UniTuple(types.int64, count)), generate
+        return result(types.Tuple([types.int64] * count)), generate
 
     return function
 
 
 def tiles(bits: int, table: bool = False) -> Any:
-    """Takes the address of the rows, of which there are at most `panel.MOST_ROWS`, and the fields of `Operands`."""
+    """Takes the address of the rows, of which there are at most `panel.MOST_ROWS`, and the fields of `Operands`.
+
+    For no rows, the block itself is written.
+    """
 
     def emit(builder: ir.IRBuilder, arguments: list[ir.Value]) -> None:
         v, done = Vectors(builder, ISA), cgutils.alloca_once_value(builder, I64(0))
         rows, *fields = (v.load(arguments[0], 8 * index, I64) for index in range(1 + len(Operands._fields)))
         at = Operands(*fields)
+        with builder.if_then(builder.icmp_signed("==", rows, I64(0))):
+            Unpacking(v, bits, 1, table).emit_all(at)
         if bits < 8:
             with builder.if_then(builder.icmp_signed(">=", rows, I64(LEAST_ROWS))):
                 units, suits = (panel := Panel(v, bits, ROWS_AT_ONCE, table)).units(at)
@@ -59,8 +65,17 @@ def record(bits: int) -> Any:
     return _emitted(types.void, 2, lambda b, at: emit_record(Vectors(b, ISA), bits, *at))
 
 
-def _call(builder: ir.IRBuilder, arguments: list[ir.Value]) -> None:
-    builder.call(builder.inttoptr(arguments[0], ir.FunctionType(ir.VoidType(), [I64]).as_pointer()), arguments[1:])
+def on_stack(size: int) -> Any:
+    """Takes nothing, and gives the address of so many bytes."""
+    return _emitted(types.int64, 0, lambda b, _: Vectors(b, ISA).room(size))
+
+
+def _call(builder: ir.IRBuilder, arguments: list[ir.Value]) -> ir.Value:
+    return builder.call(builder.inttoptr(arguments[0], ir.FunctionType(I64, [I64]).as_pointer()), arguments[1:])
+
+
+def _free(builder: ir.IRBuilder, arguments: list[ir.Value]) -> None:
+    Vectors(builder, ISA).call("free", ir.VoidType(), builder.inttoptr(arguments[0], I8.as_pointer()))
 
 
 def _call_with(builder: ir.IRBuilder, arguments: list[ir.Value]) -> None:
@@ -76,8 +91,14 @@ def _parallel_for(builder: ir.IRBuilder, arguments: list[ir.Value]) -> ir.Value:
 
 # (address of torch_parallel_for, count, address of a worker, its argument): the worker gets ranges of 0 to count.
 parallel_for = _emitted(types.int32, 4, _parallel_for)
-# (address of a C function, its one integer): what it returns is dropped.
-call = _emitted(types.void, 2, _call)
+# (bytes,): their address, or 0. Arrays of numba's own would need its run-time library, which is not loaded.
+allocate = _emitted(types.int64, 1, lambda b, at: b.ptrtoint(Vectors(b, ISA).call("malloc", I8.as_pointer(), *at), I64))
+# (address,)
+free = _emitted(types.void, 1, _free)
+# (address, bytes)
+clear = _emitted(types.void, 2, lambda b, at: Vectors(b, ISA).clear(*at))
+# (address of a C function, its one integer)
+call = _emitted(types.int64, 2, _call)
 # (integers): puts them on the stack, and calls the first, a C function, with the address of the rest.
 call_with = _emitted(types.void, 2 + len(Operands._fields), _call_with)
 # (address,): a pointer for numba.carray.

@@ -12,9 +12,10 @@ from numba import types
 from numba.extending import intrinsic, models, overload, register_jitable, register_model
 
 from lowvram.cpu_kernels.intrinsics import ISA
-from lowvram.cpu_kernels.vectors import F32, I8, I16, I32, ROUNDER, Vectors, constant, has_float16
+from lowvram.cpu_kernels.jobs import WIDTH
+from lowvram.cpu_kernels.target import has_float16
+from lowvram.cpu_kernels.vectors import F32, I8, I16, I32, ROUNDER, Vectors, constant
 
-WIDTH = 16
 _FLOATS, _INTS = ir.VectorType(F32, WIDTH), ir.VectorType(I32, WIDTH)
 
 Lanes = Any  # in annotations

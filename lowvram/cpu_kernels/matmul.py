@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowvram.cpu_kernels import matmul_workers as fields
 from lowvram.cpu_kernels.compiled import compiled
+from lowvram.cpu_kernels.jobs import matmul as fields
 from lowvram.cpu_kernels.threads import pool, thread_count
 
 
@@ -24,12 +24,14 @@ class Weight(Protocol):
     def bits(self) -> int: ...
     @property
     def n(self) -> int: ...
+    @property
+    def k(self) -> int: ...
 
 
 @cache
 def _functions(format: str) -> tuple[int, ...]:
-    code, tile = compiled("matmul"), compiled(format)[format]
-    return pool(), code["round_rows"].address, code["multiply"].address, tile.address
+    addresses = compiled("matmul").addresses
+    return pool(), addresses["round_rows"], addresses["multiply"], compiled(format).addresses[format]
 
 
 def job_for(x: Tensor, ids: Tensor | None, *parts: tuple[Weight, Tensor]) -> np.ndarray:
@@ -64,8 +66,7 @@ def _product(x: Tensor, weight: Weight, ids: Tensor | None) -> Tensor:
     out = x.new_empty((*(batch if ids is None else ids.shape), n + -n % 64))
     if out.numel():
         job = job_for(x, ids, (weight, out))
-        if not compiled("matmul")["run"].ctypes(job.ctypes.data):
-            raise IndexError(f"an expert's index is outside 0 to {len(weight.tensors[0]) - 1}")
+        compiled("matmul").run(job.ctypes.data)
     return out[..., :n].contiguous() if n % 64 else out
 
 
@@ -80,3 +81,16 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
 def experts(x: Tensor, weight: Weight, ids: Tensor) -> Tensor:
     """Row i of the result is a row of x times expert ids[i]; each row of x serves len(ids) / len(x) ids in turn."""
     return _product(x, weight, ids.long().contiguous()).to(x.dtype)
+
+
+def unpacked(weight: Weight, dtype: torch.dtype) -> Tensor:
+    """As `Packed.read`."""
+    blocks, spans, run = len(weight.tensors[0]), -(-weight.k // 64), compiled(weight.format_name).run
+    out, job = torch.empty(64 * spans, 64 * blocks, dtype=torch.float32, device="cpu"), np.zeros(9, np.int64)
+    starts, strides = zip(*((part.data_ptr(), part.stride(0) * part.itemsize) for part in weight.tensors), strict=True)
+    job[1:] = *starts, 0, spans, out.data_ptr(), 0, 256 * blocks  # no rows, and then `tile.Operands`
+    step = np.array([0, *strides, 0, 0, 256, 0, 0])
+    for _ in range(blocks):
+        run(job.ctypes.data)
+        job += step
+    return out[: weight.k, : weight.n].to(dtype).T

@@ -1,24 +1,41 @@
-"""The numba functions: one that lays out a matmul's work, and two that torch's threads run.
-
-They share a job, which is an int64 array with the fields below. A plain matmul is a stack of one expert. A job may have
-several parts, which are weights of one format that multiply the same input: their threads are woken once.
-"""
+"""The numba functions: one that lays out a matmul's work, and two that torch's threads run."""
 
 import numba
 import numpy as np
 
 from lowvram.cpu_kernels import intrinsics
 from lowvram.cpu_kernels.activations import RECORD_BYTES, SPAN
-from lowvram.cpu_kernels.intrinsics import call_with, fetch_add, parallel_for, pointer
+from lowvram.cpu_kernels.intrinsics import allocate, call_with, clear, fetch_add, free, parallel_for, pointer
+from lowvram.cpu_kernels.jobs import DONE, NO_EXPERT, NO_MEMORY
+from lowvram.cpu_kernels.jobs.matmul import (
+    ALL_BLOCKS,
+    BATCH_TABLE,
+    BATCHES,
+    BITS,
+    BLOCKS,
+    CODES,
+    EXPERTS,
+    FIELDS,
+    IDS,
+    MULTIPLIER,
+    OUT,
+    PART,
+    PARTS,
+    PLACES,
+    POOL,
+    RECORDS,
+    REPEATS,
+    ROUNDER,
+    ROWS,
+    SCALES,
+    SPANS,
+    STEPS,
+    THREADS,
+    TILE,
+    X,
+)  # fmt: skip
 from lowvram.cpu_kernels.panel import LEAST_ROWS, MOST_ROWS, ROWS_AT_ONCE
 from lowvram.cpu_kernels.tile import ENTRIES, LINE, WORDS
-
-# What the caller fills in. Row i of a part's result is row i // REPEATS of X times expert IDS[i].
-POOL, ROUNDER, MULTIPLIER, TILE, THREADS, BITS, X, ROWS, SPANS, IDS, EXPERTS, REPEATS, ALL_BLOCKS, PARTS = range(14)
-CODES, SCALES, STEPS, OUT, BLOCKS, PART = range(6)  # of each part, from PARTS on
-MOST_PARTS = 3
-RECORDS, PLACES, BATCHES, BATCH_TABLE = range(PARTS + MOST_PARTS * PART, PARTS + MOST_PARTS * PART + 4)
-FIELDS = 40  # after which each thread has a cache line, for the count of tasks taken from its share
 
 SERIAL_SPANS = 1024  # fewer spans of activations than this are rounded sooner than threads are woken
 
@@ -71,18 +88,28 @@ def multiply(thread: int, _end: int, address: int) -> None:
 
 
 def run(address: int) -> int:
-    """0 means that an id is out of range."""
     given = numba.carray(pointer((address,)), RECORDS, np.int64)
     rows, experts, ids = given[ROWS], given[EXPERTS], numba.carray(pointer((given[IDS],)), given[ROWS], np.int64)
     places_at = FIELDS + given[THREADS] * LINE // 8
     chosen_at, starts_at = places_at + rows, places_at + 2 * rows
     table_at = starts_at + experts + 1
-    work = np.zeros(table_at + 3 * (rows // MOST_ROWS + experts), np.int64)
+    for row in range(rows if given[IDS] else 0):
+        if not 0 <= ids[row] < experts:
+            return NO_EXPERT
+    length, row_bytes = (
+        table_at + 3 * (rows // MOST_ROWS + experts),
+        given[SPANS] * (_RECORD4 if given[BITS] < 8 else _RECORD8),
+    )
+    spare = (ROWS_AT_ONCE - 1) * (rows >= LEAST_ROWS) * row_bytes
+    job = allocate((8 * length + rows * row_bytes + spare,))
+    if not job:
+        return NO_MEMORY
+    clear((job, 8 * length))
+    clear((job + 8 * length + rows * row_bytes, spare))
+    work = numba.carray(pointer((job,)), length, np.int64)
     for field in range(RECORDS):
         work[field] = given[field]
     for row in range(rows if given[IDS] else 0):
-        if not 0 <= ids[row] < experts:
-            return 0
         work[chosen_at + row] = ids[row]
 
     # A counting sort brings each expert's rows together, and cuts them into batches.
@@ -92,21 +119,17 @@ def run(address: int) -> int:
         first = work[starts_at + expert]
         work[starts_at + expert + 1] += first
         for start in range(first, work[starts_at + expert + 1], MOST_ROWS):
-            at = table_at + 3 * work[BATCHES]
-            work[at], work[at + 1], work[at + 2] = expert, start, min(start + MOST_ROWS, work[starts_at + expert + 1])
+            line, stop = table_at + 3 * work[BATCHES], min(start + MOST_ROWS, work[starts_at + expert + 1])
+            work[line], work[line + 1], work[line + 2] = expert, start, stop
             work[BATCHES] += 1
     for row in range(rows):
         work[places_at + work[starts_at + work[chosen_at + row]]] = row
         work[starts_at + work[chosen_at + row]] += 1
 
-    row_bytes = work[SPANS] * (_RECORD4 if work[BITS] < 8 else _RECORD8)
-    records = np.empty((rows + (ROWS_AT_ONCE - 1) * (rows >= LEAST_ROWS)) * row_bytes, np.uint8)
-    for index in range(rows * row_bytes, len(records)):
-        records[index] = 0
-    job = np.int64(work.ctypes.data)
-    work[RECORDS], work[PLACES], work[BATCH_TABLE] = records.ctypes.data, job + 8 * places_at, job + 8 * table_at
+    work[RECORDS], work[PLACES], work[BATCH_TABLE] = job + 8 * length, job + 8 * places_at, job + 8 * table_at
     work[THREADS] = 1 if rows * work[SPANS] < SERIAL_SPANS else given[THREADS]
     parallel_for((work[POOL], work[THREADS], work[ROUNDER], job))
     work[THREADS] = min(given[THREADS], work[BATCHES] * work[ALL_BLOCKS])
     parallel_for((work[POOL], work[THREADS], work[MULTIPLIER], job))
-    return int(work[RECORDS] == np.int64(records.ctypes.data))  # always 1; numba frees an array after its last use
+    free((job,))
+    return DONE

@@ -45,7 +45,7 @@ class Panel(Tile):
 
         Those of a nearly constant row do not: its centres are thousands of times its scales.
         """
-        v, b, units, suits = self.v, self.v.builder, self._room(2 * WORDS), cgutils.true_bit
+        v, b, units, suits = self.v, self.v.builder, self.v.room(2 * WORDS), cgutils.true_bit
         for offset in range(0, WORDS, 4 * v.isa.lanes):
             ratio = b.fdiv(*(v.load(at.steps, step + offset, v.floats) for step in (WORDS, 0)))
             ratio = b.fmul(ratio, constant(v.floats, 1 / 8)) if self._paired else ratio
@@ -61,9 +61,9 @@ class Panel(Tile):
 
     def emit_for(self, rows: ir.Value, at: Operands, units: ir.Value) -> None:
         v, b, width, stored = self.v, self.v.builder, self.channels.stop, 2 * self.stored_bits * WORDS
-        panel, totals = self._room(SPANS * self.span_bytes), self._room(MOST_ROWS * WORDS)
+        panel, totals = v.room(SPANS * self.span_bytes), v.room(MOST_ROWS * WORDS)
         passes = b.sdiv(b.add(rows, I64(ROWS_AT_ONCE - 1)), I64(ROWS_AT_ONCE))
-        self._clear(totals, b.mul(passes, I64(ROWS_AT_ONCE * WORDS)))
+        v.clear(totals, b.mul(passes, I64(ROWS_AT_ONCE * WORDS)))
         # The next spans' codes are asked for at an even pace, so many bytes in each pass over a span.
         pace = b.sdiv(b.add(passes, I64(stored * width // 64 - 1)), passes)
         with cgutils.for_range_slice(b, I64(0), at.spans, I64(SPANS)) as (first, _):

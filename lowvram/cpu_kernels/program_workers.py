@@ -1,24 +1,39 @@
-"""Runs a table of operations, one after the other, without returning to Python.
-
-A row is a kind and its arguments. An elementwise row has the addresses of the result and of two operands, the counts of
-four nested loops, and then each tensor's four strides in bytes.
-"""
+"""Runs a table of operations, one after the other, without returning to Python."""
 
 from typing import Any
 
 import numba
 import numpy as np
 
-from lowvram.cpu_kernels import attention_workers as job_fields
 from lowvram.cpu_kernels import lanes
-from lowvram.cpu_kernels.intrinsics import call, pointer
-from lowvram.cpu_kernels.lanes import WIDTH, Lanes, exp, inlined, load, read, splat, store, write
+from lowvram.cpu_kernels.attention_workers import extents_of, find
+from lowvram.cpu_kernels.intrinsics import call, on_stack, pointer
+from lowvram.cpu_kernels.jobs import DONE, WIDTH
+from lowvram.cpu_kernels.jobs import attention as job_fields
+from lowvram.cpu_kernels.jobs.program import (
+    ADD,
+    APPEND,
+    CALL,
+    COPY,
+    DIVIDE,
+    DOT,
+    EXP,
+    GELU,
+    LOOK_UP,
+    MAXIMUM,
+    MULTIPLY,
+    ROW,
+    RSQRT,
+    SIGMOID,
+    SILU,
+    SUBTRACT,
+    TANH,
+    TOP,
+)
+from lowvram.cpu_kernels.lanes import Lanes, exp, inlined, load, read, splat, store, write
 from lowvram.generation.extents import COUNT, KEYS, VALUES
 
-COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, RSQRT, SIGMOID, SILU, TANH, GELU, EXP = range(11)
-DOT, MAXIMUM = 11, 12  # of the innermost loop
-CALL, APPEND, LOOK_UP, TOP = range(13, 17)
-LOOPS, ROW = 4, 20
+_vector_on_stack = on_stack(4 * WIDTH)
 
 
 @inlined
@@ -140,10 +155,10 @@ def _top(values: int, indices: int, source: int, rows: int, width: int, count: i
 @inlined
 def _append(job: Any, field: int, source: int, width: int) -> None:
     """Writes each head's new token to the last place of a store's floats."""
-    heads, lines = job[job_fields.KV_HEADS], job_fields.extents_of(job)
+    heads, lines = job[job_fields.KV_HEADS], extents_of(job)
     for head in range(len(lines) * heads):
         line, single = lines[head // heads], job[job_fields.KIND] == job_fields.FLOAT32
-        place = job_fields.find(job, line, field, width, head % heads, line[COUNT] - 1)[0]
+        place = find(job, line, field, width, head % heads, line[COUNT] - 1)[0]
         for channel in range(0, width, WIDTH):
             at, x = place + channel * (4 if single else 2), load(source + 4 * (head * width + channel))
             if single:
@@ -153,12 +168,13 @@ def _append(job: Any, field: int, source: int, width: int) -> None:
 
 
 def run(address: int, count: int) -> int:
-    table, room = numba.carray(pointer((address,)), (count, ROW), np.int64), np.zeros(WIDTH, np.float32)
-    spare = np.int64(room.ctypes.data)
+    table, spare = numba.carray(pointer((address,)), (count, ROW), np.int64), _vector_on_stack(())
     for index in range(count):
         r = table[index]
         if r[0] == CALL:
-            call((r[1], r[2]))
+            status = call((r[1], r[2]))
+            if status != DONE:
+                return status
         elif r[0] == LOOK_UP:
             _look_up(r[1], r[2], r[3], r[4], r[5], r[6], r[7], r[8])
         elif r[0] == TOP:
@@ -173,4 +189,4 @@ def run(address: int, count: int) -> int:
                     for k in range(r[6]):
                         out, a = r[1] + i * r[8] + j * r[9] + k * r[10], r[2] + i * r[12] + j * r[13] + k * r[14]
                         _line(r, out, a, r[3] + i * r[16] + j * r[17] + k * r[18], spare)
-    return int(room[0] > 0)  # numba frees an array after its last use
+    return DONE

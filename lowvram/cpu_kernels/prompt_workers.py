@@ -1,4 +1,4 @@
-"""Causal attention of many queries over a cache, in numba. The job is that of `attention_workers.py`.
+"""Causal attention of many queries over a cache, in numba.
 
 A task is 64 queries of one head. A lane is a query, so that the softmax never crosses lanes; every scratch array but
 the keys and values is [something][64 queries].
@@ -9,11 +9,12 @@ from typing import Any
 import numba
 import numpy as np
 
-from lowvram.cpu_kernels import attention_workers as at
 from lowvram.cpu_kernels import lanes
 from lowvram.cpu_kernels.attention_workers import BLOCK, extents_of, find
-from lowvram.cpu_kernels.intrinsics import ISA, fetch_add, parallel_for, pointer
-from lowvram.cpu_kernels.lanes import WIDTH, exp, inlined, load, read, splat, store, write
+from lowvram.cpu_kernels.intrinsics import ISA, allocate, clear, fetch_add, free, parallel_for, pointer
+from lowvram.cpu_kernels.jobs import DONE, NO_MEMORY, WIDTH
+from lowvram.cpu_kernels.jobs import attention as at
+from lowvram.cpu_kernels.lanes import exp, inlined, load, read, splat, store, write
 from lowvram.generation.extents import COUNT, FIRST, KEYS, VALUES
 
 ROWS = 64
@@ -76,18 +77,24 @@ def _soften(scores: int, count: int, start: int, state: int) -> None:
     store(state + 3 * LINE, fade)
 
 
-def work(_thread: int, _end: int, address: int) -> int:
+@inlined
+def _scratch_bytes(job: Any) -> int:
+    """Of one thread."""
+    return (2 * job[at.KEY_WIDTH] + 2 * job[at.VALUE_WIDTH] + BLOCK + 5) * LINE
+
+
+def work(thread: int, _end: int, address: int) -> None:
     job = numba.carray(pointer((address,)), at.FIELDS, np.int64)
     queries, key_width, width = job[at.QUERIES], job[at.KEY_WIDTH], job[at.VALUE_WIDTH]
     heads, tiles, scale = job[at.KV_HEADS] * job[at.GROUP], -(-queries // ROWS), job.view(np.float64)[at.SCALE]
-    room = np.zeros((2 * key_width + 2 * width + BLOCK + 5) * ROWS, np.float32)
-    q = (np.int64(room.ctypes.data) + 63) // 64 * 64
+    clear((job[at.PARTS] + thread * _scratch_bytes(job), _scratch_bytes(job)))
+    q = (job[at.PARTS] + thread * _scratch_bytes(job) + 63) // 64 * 64
     keys, values = q + key_width * LINE, q + 2 * key_width * LINE
     sums, scores, state = values + width * LINE, values + 2 * width * LINE, values + (2 * width + BLOCK) * LINE
     while True:
         task = fetch_add((address + 8 * at.NEXT_TASK, 1))
         if task >= job[at.BATCH] * heads * tiles:
-            return int(room[0] > 0)  # numba frees an array after its last use
+            return
         sequence, head = divmod(task // tiles, heads)
         first, line = (tiles - 1 - task % tiles) * ROWS, extents_of(job)[sequence]
         rows, position = min(ROWS, queries - first), line[COUNT] - queries + first
@@ -122,6 +129,11 @@ def work(_thread: int, _end: int, address: int) -> int:
                 write(out + 4 * channel, read(sums + channel * LINE + 4 * row) * share)
 
 
-def run(address: int) -> None:
+def run(address: int) -> int:
     job = numba.carray(pointer((address,)), at.FIELDS, np.int64)
+    job[at.PARTS] = allocate((job[at.THREADS] * _scratch_bytes(job),))
+    if not job[at.PARTS]:
+        return NO_MEMORY
     parallel_for((job[at.POOL], job[at.THREADS], job[at.WORKER], address))
+    free((job[at.PARTS],))
+    return DONE

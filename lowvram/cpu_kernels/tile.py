@@ -74,7 +74,7 @@ class Tile:
         size = self.rows * self.parts * WORDS
         for offset in range(0, self.parts * WORDS, LINE):
             v.prefetch(at.steps, offset, "far")
-        self._clear(totals := self._room(size), I64(size))
+        v.clear(totals := v.room(size), I64(size))
         with cgutils.for_range(b, at.spans) as span:
             codes = v.advance(at.codes, span.index, 2 * self.stored_bits * WORDS)
             scales = v.advance(at.scales, span.index, self.parts * ENTRIES)
@@ -89,14 +89,6 @@ class Tile:
                 (self._strip_int8 if self.bits == 8 else self._strip_grid)(Strip._make([*moved, records, {}]))
         for row in range(self.rows):
             self._write(at, b.add(first_row, I64(row)), b.add(totals, I64(row * self.parts * WORDS)))
-
-    def _room(self, size: int) -> ir.Value:
-        """The address of so many bytes on the stack."""
-        slots = cgutils.alloca_once(self.v.builder, self.v.floats, size // (4 * self.v.isa.lanes))
-        return self.v.builder.ptrtoint(slots, I64)
-
-    def _clear(self, totals: ir.Value, size: ir.Value) -> None:
-        cgutils.memset(self.v.builder, self.v.builder.inttoptr(totals, F32.as_pointer()), size, 0)
 
     def _destination(self, at: Operands, row: ir.Value) -> ir.Value:
         v = self.v

@@ -5,7 +5,8 @@ from typing import Literal
 
 from llvmlite import ir
 from numba.core import cgutils
-from numba.core.registry import cpu_target
+
+from lowvram.cpu_kernels.target import has_float16, target
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
@@ -25,20 +26,8 @@ AVX2 = InstructionSet("avx2", 8, 8, ("+avx2", "+fma"))
 PORTABLE = InstructionSet("portable", 4, 8, ())
 
 
-def target() -> tuple[str, str, str]:
-    """numba's triple, CPU name and features."""
-    return cpu_target.target_context.codegen().magic_tuple()
-
-
 def host_instruction_set() -> InstructionSet:
-    """The best that numba's target has: this CPU's, unless NUMBA_CPU_NAME and NUMBA_CPU_FEATURES say otherwise."""
-    features = target()[2].split(",")
-    return next(isa for isa in (AVX512_VNNI, AVX2, PORTABLE) if all(need in features for need in isa.needs))
-
-
-def has_float16() -> bool:
-    """Whether the CPU converts to and from it."""
-    return not target()[0].startswith("x86") or "+f16c" in target()[2].split(",")
+    return next(isa for isa in (AVX512_VNNI, AVX2, PORTABLE) if all(map(target().has, isa.needs)))
 
 
 def constant(kind: ir.VectorType, value: float) -> ir.Constant:
@@ -69,13 +58,20 @@ class Vectors:
     def store(self, value: ir.Value, address: ir.Value, offset: int) -> None:
         self.builder.store(value, self._pointer(address, offset, value.type), align=1)
 
+    def room(self, size: int) -> ir.Value:
+        """The address of so many bytes on the stack."""
+        return self.builder.ptrtoint(cgutils.alloca_once(self.builder, self.floats, size // (4 * self.isa.lanes)), I64)
+
+    def clear(self, address: ir.Value, size: ir.Value) -> None:
+        cgutils.memset(self.builder, self._pointer(address, 0, I8), size, 0)
+
     def prefetch(self, address: ir.Value, offset: int, how: Literal["near", "far", "once"]) -> None:
         """Asks for a line in the nearest cache or the second. An address past the end is harmless.
 
         Up to Zen 3, a line that is read once can pass the outer caches by at no cost, and so leaves Python's own code
         and data in them: 7% of a decoding step. On Intel's CPUs that would bypass the prefetcher of the second level.
         """
-        passes_by = target()[1] in ("znver1", "znver2", "znver3")
+        passes_by = target().cpu in ("znver1", "znver2", "znver3")
         locality = {"near": 3, "far": 2, "once": 0 if passes_by else 2 if self.isa is AVX512_VNNI else 3}[how]
         self.call("llvm.prefetch.p0", ir.VoidType(), self._pointer(address, offset, I8), I32(0), I32(locality), I32(1))
 

@@ -4,7 +4,7 @@ The source is a deferred tensor of a checkpoint, or a float tensor that is alrea
 """
 
 import errno
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +30,8 @@ from lowvram.weights.packed import Encoder, Packed, fill
 from lowvram.weights.pages import allocate, allocate_on_disk, release_freed_memory
 from lowvram.weights.tensor import PackedTensor
 
+Readings = deque[Callable[[], None]]  # each waits for a saved tensor that threads are still reading
+READ_AHEAD = 8  # such tensors
 WATCHES = 32  # looks at a device's free memory in a load; one takes as long as reading a few MiB
 
 
@@ -108,7 +110,7 @@ def _quantized(source: Tensor, target: Target, done: Callable[[int], None]) -> T
     return PackedTensor(packed, target.dtype, target.weight.transposed)
 
 
-def _restored(source: Tensor, target: Target, done: Callable[[int], None]) -> Tensor | None:
+def _restored(source: Tensor, target: Target, done: Callable[[int], None], reading: Readings) -> Tensor | None:
     """A saved tensor that is wanted as it is. On the disk tier it stays in its file."""
     saved = source.coding.saved if isinstance(source, Deferred) else None
     if saved is None or saved.entry.format != (target.format or str(target.dtype).removeprefix("torch.")):
@@ -118,7 +120,7 @@ def _restored(source: Tensor, target: Target, done: Callable[[int], None]) -> Te
     if target.place == "disk" and source.numel():
         parts = saved.mapped()
     else:
-        saved.read_into(parts := [target.empty(part.shape, part.dtype) for part in saved.parts])
+        reading.append(saved.read_into(parts := [target.empty(part.shape, part.dtype) for part in saved.parts]))
     done(source.numel())
     return PackedTensor(saved.entry.packed(*parts), target.dtype, saved.entry.transposed) if target.format else parts[0]
 
@@ -146,10 +148,10 @@ def put(model: nn.Module, weight: Weight, tensor: Tensor) -> None:
         setattr(model.get_submodule(owner), leaf, tensor)
 
 
-def _convert(model: nn.Module, target: Target, done: Callable[[int], None]) -> None:
+def _convert(model: nn.Module, target: Target, done: Callable[[int], None], reading: Readings) -> None:
     weight = target.weight
     old = (model.get_buffer if weight.is_buffer else model.get_parameter)(weight.name)
-    if (new := _restored(old, target, done)) is None:
+    if (new := _restored(old, target, done, reading)) is None:
         convert = _quantized if target.format and not isinstance(old, PackedTensor) else _plain
         new = convert(old.detach(), target, done)
     if not weight.is_buffer:
@@ -164,7 +166,7 @@ def stream(model: nn.Module, wanted: list[Target], plan: Plan, done: Callable[[i
     `watchful`: whether to stop once a device can no longer hold the rest. A process that fills RAM is killed unwarned.
     """
     placed, needed = Counter[str](), {use.device: use.weights + use.kv_cache for use in plan.devices}
-    due = Counter[str]()
+    due, reading = Counter[str](), Readings()
     for target in wanted:
         place, size = target.place, target.weight.nbytes(target.format, target.dtype)
         if watchful and placed[place] + size > due[place]:
@@ -172,10 +174,14 @@ def stream(model: nn.Module, wanted: list[Target], plan: Plan, done: Callable[[i
             if (free := free_memory(place)) is not None and free < needed[place] - placed[place]:
                 raise MemoryTakenError(place, placed[place] + free)
         try:
-            _convert(model, target, done)
+            waiting = len(reading)
+            _convert(model, target, done, reading)
+            if len(reading) == waiting:  # a saved tensor leaves no scratch
+                release_freed_memory()
+            while len(reading) > READ_AHEAD * (target is not wanted[-1]):
+                reading.popleft()()
         except (torch.OutOfMemoryError, MemoryError, OSError) as error:
             if isinstance(error, OSError) and error.errno != errno.ENOMEM:
                 raise
             raise MemoryTakenError(place, placed[place]) from error
         placed[place] += size
-        release_freed_memory()

@@ -30,7 +30,7 @@ class Hardware:
     gpus: tuple[Device, ...]
     ram: Device
     disk: Device | None = None
-    kernels_reserve: int = 0  # RAM for the CPU kernels' compiler, if anything runs on them
+    kernels_reserve: int = 0  # RAM for the CPU kernels' loader, if anything runs on them
     notes: tuple[str, ...] = ()  # what was assumed
     warnings: tuple[str, ...] = ()
 

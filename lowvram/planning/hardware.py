@@ -28,7 +28,7 @@ from lowvram.weights.card_check import verdict
 CUDA_RESERVE = int(0.4 * GIB)  # a card's context, loaded kernels and cuBLAS's workspace
 WINDOWS_RESERVE = GIB  # Windows and WSL move what overflows a card to RAM without a word, and run ten times slower
 CUDA_HOST_RESERVE = GIB  # the RAM of CUDA's libraries and Triton
-NUMBA_RESERVE = 90 * MIB
+KERNELS_RESERVE = 55 * MIB  # LLVM's library, which loads the CPU kernels
 FIRST_USE_RESERVE = 32 * MIB  # torch's code and buffers, which come into memory as a first model runs
 
 # For one core: bytes and operations a second in the CPU kernels. VNNI's were timed on Zen 4; the rest are estimates.
@@ -163,10 +163,10 @@ def detect(options: Options, to_be_freed: Iterable[torch.Tensor] = ()) -> Hardwa
     held = sum(use.weights for model in _loaded for use in _uses(model) if use.device == "cpu")
     devices = *gpus, replace(_ram(ram_share(_free_ram()), bool(gpus), options.spare_ram), held=held)
     *gpus, ram = (replace(d, budget=d.budget + freed[d.name], held=max(0, d.held - freed[d.name])) for d in devices)
-    numba = NUMBA_RESERVE * ("lowvram.cpu_kernels.compiled" not in sys.modules)
+    kernels = KERNELS_RESERVE * ("lowvram.cpu_kernels.compiled" not in sys.modules)
     notes = (f"This is process {rank} of a launcher's {processes} here, and has its share of the cards and the RAM.",)
     disk = _disk(options.offload_folder)
-    found = _limited(Hardware(tuple(gpus), ram, disk, numba, notes * (processes > 1), tuple(warnings)), limits)
+    found = _limited(Hardware(tuple(gpus), ram, disk, kernels, notes * (processes > 1), tuple(warnings)), limits)
     others = [
         _other_device(name, size, cards) for name, size in (limits or {}).items() if name not in (*cards, "cpu", "disk")
     ]
@@ -201,6 +201,6 @@ def describe(description: object, options: Options) -> Hardware:
     if "ram" not in given:
         notes += (f"RAM was taken to be what is free here, {size_text(ram)}; --ram gives another size.",)
     hardware = Hardware(
-        gpus, _ram(ram, bool(gpus), options.spare_ram), _disk(options.offload_folder), NUMBA_RESERVE, notes
+        gpus, _ram(ram, bool(gpus), options.spare_ram), _disk(options.offload_folder), KERNELS_RESERVE, notes
     )
     return _limited(hardware, options.max_memory)

@@ -176,7 +176,7 @@ class Needs:
         return CUDA_SLACK * card.name.startswith("cuda")
 
     def uses(
-        self, places: Mapping[Unit, str], devices: Iterable[Device], job: Job, streams: bool, numba: int = 0
+        self, places: Mapping[Unit, str], devices: Iterable[Device], job: Job, streams: bool, kernels: int = 0
     ) -> list[Use]:
         """For each of the devices that holds anything. The first is the one that long prompts are streamed to."""
         found: list[Use] = []
@@ -189,7 +189,7 @@ class Needs:
             in_ram = device.name in IN_RAM
             weights, cache = sum(self.weights(u, in_ram) for u in own), sum(self.cache(u, job, in_ram) for u in running)
             if device.name == "cpu":
-                working = self._ram_working(device, away, job, cache, streams, numba)
+                working = self._ram_working(device, away, job, cache, streams, kernels)
             elif device.name == "disk":
                 working = 0
             else:
@@ -204,10 +204,10 @@ class Needs:
         tokenizer = TOKENIZER_BYTES * self.footprint.vocabulary // (1 if ram.reserve else 2)  # a first one leaves more
         return ram.reserve + tokenizer + 3 * self._statistics
 
-    def _ram_working(self, ram: Device, away: list[Unit], job: Job, cache: int, streams: bool, numba: int) -> int:
+    def _ram_working(self, ram: Device, away: list[Unit], job: Job, cache: int, streams: bool, kernels: int) -> int:
         fixed = self.host(ram)
         if all(unit.kind is Kind.EMBEDDING for unit in away):
             rows = job.chunk if self.footprint.chunked else job.batch * job.context
             return fixed + self.loading(ram) + 16 * rows * max(unit.weights[0].shape[-1] for unit in away)
         staging = 2 * min(STAGING_BYTES, self.slot(away)) * streams
-        return fixed + numba * ram.tuned + staging + max(self.running(ram, job), self.loading(ram) - cache)
+        return fixed + kernels * ram.tuned + staging + max(self.running(ram, job), self.loading(ram) - cache)

@@ -1,18 +1,14 @@
 """What a load runs for its statistics, and keeping them for the next."""
 
-import contextlib
 import hashlib
-import os
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 
-from lowvram.cache import cache_folder, cache_key
+from lowvram.cache import cache_folder, cache_key, read_checked, write_checked
 from lowvram.errors import first_line, warn
 from lowvram.generation.prompts import encode_passage
 from lowvram.planning.footprint import Footprint
@@ -91,21 +87,9 @@ def cache_file(calibration: Calibration, files: Sequence[Path], config: Any, pla
 
 
 def read(file: Path) -> Importance | None:
-    """The file starts with the SHA-256 of the rest."""
-    with contextlib.suppress(OSError):
-        content = file.read_bytes()
-        if content[:32] == hashlib.sha256(body := content[32:]).digest():
-            return safetensors.torch.load(body)
-        warn(f"{file} is damaged, so the model is calibrated again.")
-    return None
+    body = read_checked(file, "the model is calibrated again")
+    return None if body is None else safetensors.torch.load(body)
 
 
-def write(file: Path, importance: dict[str, torch.Tensor]) -> None:
-    body = safetensors.torch.save(importance)
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=file.parent) as beside:
-            Path(beside, "new").write_bytes(hashlib.sha256(body).digest() + body)
-            os.replace(Path(beside, "new"), file)
-    except OSError as error:
-        warn(f"{file.parent} cannot be written ({error.strerror}), so the next load will calibrate again.")
+def write(file: Path, importance: Importance) -> None:
+    write_checked(file, safetensors.torch.save(importance), "the next load will calibrate again")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lowvram.cpu_kernels import program_workers as kinds
+from lowvram.cpu_kernels.jobs import program as kinds
 
 aten = torch.ops.aten
 

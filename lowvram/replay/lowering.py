@@ -145,7 +145,7 @@ def _capturing(device: torch.device) -> Iterator[None]:
 def lowering_for(device: torch.device, layers: list[Any], extents: Extents | None, graphs: Graphs) -> Lowering:
     kind, name = Lowering, backend(device).name
     if name == "cpu":
-        from lowvram.replay.on_cpu import OnCpu as kind  # which needs numba
+        from lowvram.replay.on_cpu import OnCpu as kind  # which needs llvmlite
     elif name == "triton":
         from lowvram.replay.on_card import OnCard as kind
     return kind(device, layers, extents, graphs)

@@ -19,7 +19,7 @@ from lowvram.weights.backends import backend
 def _has_kernels(layer: Layer) -> bool:
     kernels = backend(layer.device)
     if kernels.name == "cpu" and layer.stores[0].floats.dtype == torch.float16:
-        from lowvram.cpu_kernels.vectors import has_float16  # which needs numba
+        from lowvram.cpu_kernels.target import has_float16  # which needs llvmlite
 
         return has_float16()
     return kernels.attend is not None

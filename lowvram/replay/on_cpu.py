@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lowvram.cpu_kernels import attention, matmul
-from lowvram.cpu_kernels import program_workers as kinds
 from lowvram.cpu_kernels.compiled import compiled
+from lowvram.cpu_kernels.jobs import program as kinds
 from lowvram.replay import nodes as n
 from lowvram.replay.elementwise import FEW_TERMS, LOOPS, Loop, as_row
 from lowvram.replay.fusion import CPU_PASSES, PRODUCT, fused
@@ -91,7 +91,7 @@ class OnCpu(Lowering):
         for native, group in groupby(steps, lambda step: isinstance(step, list)):
             if native:
                 self.kept.append(table := torch.tensor([[*row, *[0] * (kinds.ROW - len(row))] for row in group]))
-                calls.append(partial(compiled("program")["run"].ctypes, table.data_ptr(), len(table)))
+                calls.append(partial(compiled("program").run, table.data_ptr(), len(table)))
             else:
                 calls.extend(group)
         return calls
@@ -110,7 +110,7 @@ class OnCpu(Lowering):
 
     def _call(self, kernel: str, job: np.ndarray) -> list[int]:
         self.kept.append(job)
-        return [kinds.CALL, compiled(kernel)["run"].address, job.ctypes.data]
+        return [kinds.CALL, compiled(kernel).addresses["run"], job.ctypes.data]
 
     def _product(self, x: Tensor, ids: Tensor | None, parts: list[tuple[Packed, Tensor | None, Tensor]]) -> list[Any]:
         """Each part is a weight, its bias and its result."""

@@ -3,7 +3,7 @@
 import mmap
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -85,26 +85,30 @@ class SavedTensor:
     def __init__(self, entry: Entry, parts: list[Stored], shards: Shards) -> None:
         self.entry, self.parts, self._shards, self._checked = entry, parts, shards, False
 
-    def _reading(self, stored: Stored, target: Tensor | None) -> Iterator[bytes]:
+    def _reading(self, stored: Stored, target: Tensor | None) -> Iterable[bytes]:
         if target is not None and not target.is_cpu:
-            return _read_to_card(stored, target)
+            return list(_read_to_card(stored, target))
         read = partial(_read_piece, stored, None if target is None else bytes_of(target))
         return self._shards.threads.map(read, range(0, stored.nbytes, PIECE))
 
-    def read_into(self, targets: Sequence[Tensor | None]) -> None:
-        """Each part into its target. One that has none is only checked."""
+    def read_into(self, targets: Sequence[Tensor | None]) -> Callable[[], None]:
+        """Starts on each part, into its target or only to check it. What it returns waits for the end, and checks."""
         readings = [self._reading(stored, target) for stored, target in zip(self.parts, targets, strict=True)]
-        for stored, expected, sums in zip(self.parts, self.entry.checksums, readings, strict=True):
-            if checksum(sums) != expected:
-                raise CheckpointError(
-                    f"{stored.file.name} is damaged: {self.entry.names[0]} differs from what was saved. Download or "
-                    "copy it again."
-                )
-        self._checked = True
+
+        def finish() -> None:
+            for stored, expected, sums in zip(self.parts, self.entry.checksums, readings, strict=True):
+                if checksum(sums) != expected:
+                    raise CheckpointError(
+                        f"{stored.file.name} is damaged: {self.entry.names[0]} differs from what was saved. Download "
+                        "or copy it again."
+                    )
+            self._checked = True
+
+        return finish
 
     def _check(self) -> None:
         if not self._checked:
-            self.read_into([None] * len(self.parts))
+            self.read_into([None] * len(self.parts))()
 
     def mapped(self) -> list[Tensor]:
         self._check()

@@ -36,6 +36,7 @@ class Backend:
     prepare: Callable[[set[str]], None] = lambda needs: None  # builds ahead what some formats, or "attention", need
     fused: Any = None  # triton_kernels/stepping.py
     attend_causally: Callable[..., Tensor] | None = None  # for the cache's last tokens, with no mask, cap or sinks
+    read: Callable[[Packed, torch.dtype], Tensor] = Packed.read
 
 
 TORCH = Backend("torch", reference.linear, reference.experts)
@@ -75,15 +76,18 @@ def _cpu_backend() -> Backend:
     def prepare(needs: set[str]) -> None:
         needs = needs | {"program" for need in needs if need == "attention" and needs & FORMATS.keys()}
         needs = needs | {"prompt" for need in needs if need == "attention"}
-        groups = sorted(
-            needs | {"matmul" for need in needs if need in FORMATS} | {"fit" for need in needs.intersection(FITTED)}
-        )
-        compiled.fill_cache(groups)
-        for group in groups:
-            compiled.compiled(group)
+        compiled.prepare(needs | {"matmul" for need in needs if need in FORMATS} | {"fit" for _ in needs & {*FITTED}})
 
     return Backend(
-        "cpu", matmul.linear, matmul.experts, attention.attend, fit.search, prepare, None, attention.attend_causally
+        "cpu",
+        matmul.linear,
+        matmul.experts,
+        attention.attend,
+        fit.search,
+        prepare,
+        None,
+        attention.attend_causally,
+        matmul.unpacked,
     )
 
 

@@ -64,8 +64,9 @@ def _keep_weight(ctx: torch.autograd.function.FunctionCtx, inputs: tuple, output
 
 def _backward(y: Tensor, weight: Packed) -> Tensor:
     """A CPU with bfloat16 units multiplies in that type, as QLoRA does. It is finer than the kernels' forward pass."""
-    halves = y.is_cpu and y.dtype in _KERNEL_DTYPES and torch.cpu._is_avx512_bf16_supported()
-    return reference.linear_transposed(y, weight, torch.bfloat16 if halves and backend(y.device) is not TORCH else None)
+    kernels = backend(y.device) if y.dtype in _KERNEL_DTYPES and not tracing(y) else TORCH
+    halves = kernels.name == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return reference.linear_transposed(y, weight, torch.bfloat16 if halves else None, kernels.read)
 
 
 def _gradient(ctx: torch.autograd.function.FunctionCtx, y: Tensor) -> tuple[Tensor | None, ...]:

@@ -109,7 +109,7 @@ def _to(w: PackedTensor, dtype: torch.dtype | None = None, device: torch.device 
         return NotImplemented
     if device not in (None, w.device) or dtype == w.dtype:
         return PackedTensor(w.packed.copy_to(device or w.device), dtype, w.transposed)
-    return PackedTensor(w.packed, dtype, w.transposed, w.excerpt)
+    return w.cast(dtype)
 
 
 @_handles(aten.copy_.default)
@@ -119,14 +119,14 @@ def _copy(w: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
         return NotImplemented
     if isinstance(source, PackedTensor):
         if (source.packed.format, source.shape, source.transposed) == (w.packed.format, w.shape, w.transposed):
-            for part, new in zip(w.packed.tensors, source.packed.tensors, strict=True):
+            for part, new in zip(w.writable().tensors, source.packed.tensors, strict=True):
                 part.copy_(new)
             return w
         source = source.dequantize()
     if not all(extreme.isfinite() for extreme in source.aminmax()):
         raise PackedWeightError("Values that hold NaN or infinity cannot be copied into a quantized weight.")
     source = source.expand(w.shape)
-    fill(w.packed, (source.mT if w.transposed else source).__getitem__)
+    fill(w.writable(), (source.mT if w.transposed else source).__getitem__)
     return w
 
 
@@ -135,7 +135,7 @@ def _scale(w: Tensor, factor: object) -> Any:
     """A positive number changes only the steps, so nothing is rounded. RWKV rescales its layers so."""
     if not isinstance(w, PackedTensor) or w.excerpt or not isinstance(factor, int | float) or not 0 < factor < math.inf:
         return NotImplemented
-    w.steps.mul_(factor)
+    w.writable().steps.mul_(factor)
     return w
 
 

@@ -24,10 +24,15 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tensor:
     return out
 
 
-def linear_transposed(y: Tensor, weight: Packed, dtype: torch.dtype | None = None) -> Tensor:
+def linear_transposed(
+    y: Tensor,
+    weight: Packed,
+    dtype: torch.dtype | None = None,
+    read: Callable[[Packed, torch.dtype], Tensor] = Packed.read,
+) -> Tensor:
     """y [..., n] times the weight itself: the gradient of `linear`'s input. `dtype` is that of the products."""
     narrow, wide = y.to(dtype or _working_dtype(y)), torch.promote_types(y.dtype, torch.float32)
-    products = ((narrow[..., rows] @ tile.read(narrow.dtype)).to(wide) for rows, tile in weight.tiles(times=2))
+    products = ((narrow[..., rows] @ read(tile, narrow.dtype)).to(wide) for rows, tile in weight.tiles(times=2))
     return reduce(Tensor.add_, products).to(y.dtype)
 
 

@@ -1,6 +1,7 @@
 """The weight that a module holds: a float tensor to look at, and packed integers inside. Modules are not swapped."""
 
 import copy
+import weakref
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ def refusal(what: str) -> PackedWeightError:
 
 
 _PRODUCTS = {F.linear, torch.addmm, torch.matmul, Tensor.matmul, Tensor.__matmul__}
+_sharing = weakref.WeakSet[Packed]()  # casts, and what they were made from
 
 
 class _ElementSize(float):
@@ -45,6 +47,7 @@ class PackedTensor(Tensor):
     packed: Packed
     transposed: bool  # whether its last two dimensions are the packed matrix's (k, n), as in Conv1D
     excerpt: bool  # whether it was cut from a weight, so that a write might not reach that weight
+    whole: Packed  # what it is a view of
 
     @staticmethod
     def __new__(
@@ -55,11 +58,28 @@ class PackedTensor(Tensor):
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.codes.device)
 
     def __init__(self, packed: Packed, dtype: torch.dtype, transposed: bool = False, excerpt: bool = False) -> None:
-        self.packed, self.transposed, self.excerpt = packed, transposed, excerpt
+        self.packed, self.transposed, self.excerpt, self.whole = packed, transposed, excerpt, packed
         self.codes, self.scales, self.steps = packed.tensors  # torch's tracers look for them here
 
     def like(self, packed: Packed, flip: bool = False, excerpt: bool = False) -> "PackedTensor":
-        return PackedTensor(packed, self.dtype, self.transposed != flip, self.excerpt or excerpt)
+        view = PackedTensor(packed, self.dtype, self.transposed != flip, self.excerpt or excerpt)
+        view.whole = self.whole
+        return view
+
+    def cast(self, dtype: torch.dtype) -> "PackedTensor":
+        """A copy, which shares the memory until either is written to."""
+        twin = self.packed.map(Tensor.detach)
+        _sharing.update((self.whole, twin))
+        return PackedTensor(twin, dtype, self.transposed, self.excerpt)
+
+    def writable(self) -> Packed:
+        """Those that it shares its memory with get their own first."""
+        memory = self.codes.untyped_storage().data_ptr()
+        for other in [one for one in _sharing if one.codes.untyped_storage().data_ptr() == memory]:
+            for part in () if other is self.whole else other.tensors:
+                with torch.inference_mode(part.is_inference()):
+                    part.data = part.clone()
+        return self.packed
 
     def dequantize(self) -> Tensor:
         """The whole weight as a plain tensor."""
@@ -101,6 +121,7 @@ class PackedTensor(Tensor):
             raise refusal("assigning to .data")
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         PackedTensor.__init__(self, value.packed, value.dtype, value.transposed, value.excerpt)
+        self.whole = value.whole
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Whole rows can be replaced, as those of new tokens are: each is quantized by itself."""
@@ -112,7 +133,7 @@ class PackedTensor(Tensor):
         if not values.isfinite().all():
             raise PackedWeightError("Values that hold NaN or infinity cannot be copied into a quantized weight.")
         rows, new = rows.reshape(-1), pack(values.reshape(-1, self.shape[1]), self.packed.format)
-        for part, source in zip(self.packed.tensors, new.tensors, strict=True):
+        for part, source in zip(self.writable().tensors, new.tensors, strict=True):
             part[rows // BLOCK, :, rows % BLOCK] = source.mT.flatten(0, 1)[: len(rows)]
 
     # PEFT saves a model's embeddings with its adapter if they were resized or adapted. It asks these three in turn,

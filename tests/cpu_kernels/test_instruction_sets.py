@@ -14,19 +14,17 @@ TARGETS = {
 each_set = pytest.mark.parametrize("isa", TARGETS, ids=lambda isa: isa.name)
 
 ASSEMBLY = """
-import numba
-from lowvram.cpu_kernels import matmul_workers, tile_workers as tiles
-for worker in (matmul_workers.round_rows, tiles.int4, tiles.int6, tiles.int8):
-    function = numba.njit((numba.int64,) * worker.__code__.co_argcount)(worker)
-    print(function.inspect_asm(function.signatures[0]))
+from lowvram.cpu_kernels import building, target
+for group in ("matmul", "int4", "int6", "int8"):
+    print(target.target().machine().emit_assembly(building.linked(group)))
 """
 PRODUCT = """
-import torch
-from lowvram.cpu_kernels import compiled, matmul
+import sys, torch
+from lowvram.cpu_kernels import matmul
 from lowvram.weights.formats import INT8
 from lowvram.weights.packed import pack
 product = matmul.linear(torch.ones(1, 64), pack(torch.ones(1, 64), INT8))
-print(round(float(product)), compiled.compiled("matmul")["run"].cache_hits)
+print(round(float(product)), "numba" in sys.modules)
 """
 
 
@@ -62,10 +60,11 @@ def test_each_path_that_this_cpu_has_is_right(isa):
     )
 
 
-def test_kernels_are_cached_and_a_damaged_cache_costs_only_time(tmp_path):
-    assert python("-c", PRODUCT, LOWVRAM_CACHE=tmp_path).stdout.split() == ["64", "1"]
-    for file in tmp_path.rglob("*.nbc"):
-        file.write_bytes(b"damaged")
+def test_kernels_are_cached_and_run_without_numba_and_a_damaged_cache_costs_only_time(tmp_path):
+    assert python("-c", PRODUCT, LOWVRAM_CACHE=tmp_path).stdout.split() == ["64", "False"]
+    tiles, matmul = sorted((tmp_path / "cpu").iterdir())
+    written = tiles.stat().st_mtime_ns
+    matmul.write_bytes(matmul.read_bytes()[:-1])
     done = python("-c", PRODUCT, LOWVRAM_CACHE=tmp_path)
-    assert done.stdout.split() == ["64", "0"]
-    assert "kernel cache" in done.stderr
+    assert (done.stdout.split(), tiles.stat().st_mtime_ns) == (["64", "False"], written)
+    assert "is damaged" in done.stderr

@@ -74,3 +74,9 @@ def test_a_non_finite_input_shows_in_its_row_only(format, bad, rows):
 def test_an_expert_that_is_not_there_is_an_error(index):
     with pytest.raises(IndexError):
         matmul.experts(torch.ones(1, 64), pack(torch.ones(3, 64, 64), FORMATS["int4"]), torch.tensor([index]))
+
+
+@each_format
+def test_a_matrix_unpacks_to_the_references_weights(format):
+    weight = pack(torch.randn(2, 130, 200) + torch.randn(130, 1), format).expert(1)
+    torch.testing.assert_close(matmul.unpacked(weight, torch.float32), weight.read())

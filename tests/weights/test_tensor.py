@@ -92,6 +92,18 @@ def test_a_write_that_would_be_lost_is_refused(name):
     assert torch.equal(w.dequantize(), before)
 
 
+@pytest.mark.parametrize(
+    "write", [lambda w: w.data.mul_(2), lambda w: w.copy_(torch.ones(100, 72)), lambda w: w.__setitem__(3, 1.0)]
+)
+@pytest.mark.parametrize("written", [0, 1])
+def test_a_cast_takes_no_memory_yet_a_write_reaches_only_its_own_side(write, written):
+    pair = (w := weight(100, 72)), w.double()
+    assert pair[0].data_ptr() == pair[1].data_ptr()
+    before = [one.dequantize() for one in pair]
+    write(pair[written])
+    assert [torch.equal(one.dequantize(), old) for one, old in zip(pair, before, strict=True)] == [written, not written]
+
+
 def layer():
     return lowvram.quantize(nn.Sequential(nn.Linear(72, 100)), precision="int8")
 

@@ -1,0 +1,11 @@
+"""A matmul. A plain one is a stack of one expert.
+
+It may have several parts, which are weights of one format that multiply the same input: threads are then woken once.
+"""
+
+# What the caller fills in. Row i of a part's result is row i // REPEATS of X times expert IDS[i].
+POOL, ROUNDER, MULTIPLIER, TILE, THREADS, BITS, X, ROWS, SPANS, IDS, EXPERTS, REPEATS, ALL_BLOCKS, PARTS = range(14)
+CODES, SCALES, STEPS, OUT, BLOCKS, PART = range(6)  # of each part, from PARTS on
+MOST_PARTS = 3
+RECORDS, PLACES, BATCHES, BATCH_TABLE = range(PARTS + MOST_PARTS * PART, PARTS + MOST_PARTS * PART + 4)
+FIELDS = 40  # after which each thread has a cache line, for the count of tasks taken from its share

@@ -1,0 +1,48 @@
+"""One block as floats, for the gradient of a product's input. Plain torch takes eight passes over them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from lowvram.cpu_kernels.tile import ENTRIES, WORDS, Operands, Strip, Tile
+from lowvram.cpu_kernels.vectors import I64, constant
+
+
+@dataclass(frozen=True)
+class Unpacking(Tile):
+    @property
+    def channels(self) -> range:
+        return range(0, self.v.isa.lanes, self.v.isa.lanes)
+
+    def emit_all(self, at: Operands) -> None:
+        """Row k of `out` gets the 64 channels' weights for input k."""
+        v, b = self.v, self.v.builder
+        with cgutils.for_range(b, at.spans) as span:
+            codes = v.advance(at.codes, span.index, 2 * self.stored_bits * WORDS)
+            scales = v.advance(at.scales, span.index, self.parts * ENTRIES)
+            first = v.advance(at.out, b.mul(span.index, at.stride), 64)
+            with cgutils.for_range_slice(b, I64(0), I64(64), I64(v.isa.lanes)) as (channel, _):
+                strip = Strip(v.advance(codes, channel, 4), v.advance(scales, channel, 2), None, [], {})
+                for k, values in enumerate(self._values(strip, v.advance(at.steps, channel, 4))):
+                    v.store(values, v.advance(v.advance(first, channel, 4), at.stride, k), 0)
+
+    def _values(self, at: Strip, steps: ir.Value) -> Iterator[ir.Value]:
+        v, b, zero = self.v, self.v.builder, constant(self.v.floats, 0.0)
+        for group in range(self.parts):
+            entries, a = self._entries(at, group, 0), v.load(steps, 0, v.floats)
+            if self.bits == 8:
+                words, middle = [self._word(at, index, 0) for index in range(16)], 0
+                scale, centre = b.fmul(a, b.bitcast(v.left(entries, 16), v.floats)), zero
+            else:
+                words, middle = (
+                    [one for index in range(4) for one in self._codes(at, group, index, 0)],
+                    2 ** (self.bits - 1),
+                )
+                scale = b.fmul(a, b.sitofp(v.mask(entries, 255), v.floats))
+                centre = b.fmul(v.load(steps, WORDS, v.floats), b.sitofp(v.right(v.left(entries, 16), 24), v.floats))
+            for word, byte in product(words, range(4)):
+                code = b.sub(v.right(v.left(word, 24 - 8 * byte), 24), constant(v.ints, middle))
+                yield v.fma(b.sitofp(code, v.floats), scale, centre)
