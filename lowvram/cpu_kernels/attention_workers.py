@@ -38,7 +38,7 @@ from lowvram.cpu_kernels.jobs.attention import (
     VALUE_WIDTH,
     WORKER,
 )
-from lowvram.cpu_kernels.lanes import exp, inlined, load, prefetch, read, splat, store, total, write
+from lowvram.cpu_kernels.lanes import exp, fold, inlined, load, prefetch, read, splat, store, total, write
 from lowvram.generation.extents import CODE_ROWS, COUNT, FIRST, FLOAT_ROWS, KEYS, LINE, SEALED, SEEN, VALUES
 
 BLOCK, SPAN = 64, 256  # tokens
@@ -50,29 +50,39 @@ def _passes(widen: Any, size: int) -> tuple[Any, Any]:
 
     @inlined
     def score(q: int, keys: int, width: int, count: int, scores: int, upcoming: int) -> None:
-        for token in range(count):
-            sums, at = splat(0.0), token * width * size
-            for line in range(at, at + width * size if upcoming else at, 64):
-                prefetch(upcoming + line)
+        """Four tokens at a time, so that they share the adding up of lanes. It writes past the last."""
+        stride, last = width * size, keys + (count - 1) * width * size
+        for token in range(0, count, 4):
+            a = b = c = d = splat(0.0)
+            at = keys + token * stride
+            second, third, fourth = min(at + stride, last), min(at + 2 * stride, last), min(at + 3 * stride, last)
             for channel in range(0, width, WIDTH):
-                sums += load(q + 4 * channel) * widen(keys + at + channel * size)
-            write(scores + 4 * token, total(sums))
+                for line in range(size if upcoming else 0):
+                    prefetch(upcoming + token * stride + 4 * channel * size + 64 * line)
+                x, offset = load(q + 4 * channel), channel * size
+                a, b = a + x * widen(at + offset), b + x * widen(second + offset)
+                c, d = c + x * widen(third + offset), d + x * widen(fourth + offset)
+            a = fold(fold(a, b), fold(c, d))
+            a = fold(a, a)
+            store(scores + 4 * token, fold(a, a))
 
     @inlined
     def mix(weights: int, values: int, width: int, count: int, sums: int, upcoming: int) -> None:
-        stride = width * size
-        for channel in range(0, width, WIDTH):
-            at, a, b, c, d = values + channel * size, splat(0.0), splat(0.0), splat(0.0), splat(0.0)
-            for token in range(0, count - 3, 4):
+        """Four vectors of channels at a time. Past the width, the last is done again."""
+        last = width - WIDTH
+        for first in range(0, width, 4 * WIDTH):
+            a = b = c = d = splat(0.0)
+            second, third, fourth = min(first + WIDTH, last), min(first + 2 * WIDTH, last), min(first + 3 * WIDTH, last)
+            for token in range(count):
                 for line in range(size if upcoming else 0):
-                    prefetch(upcoming + (channel * BLOCK + token * WIDTH) * size + 64 * line)
-                a += widen(at + token * stride) * read(weights + 4 * token)
-                b += widen(at + (token + 1) * stride) * read(weights + 4 * token + 4)
-                c += widen(at + (token + 2) * stride) * read(weights + 4 * token + 8)
-                d += widen(at + (token + 3) * stride) * read(weights + 4 * token + 12)
-            for token in range(count - count % 4, count):
-                a += widen(at + token * stride) * read(weights + 4 * token)
-            store(sums + 4 * channel, a + b + (c + d))
+                    prefetch(upcoming + (first * BLOCK + token * 4 * WIDTH) * size + 64 * line)
+                at, weight = values + token * width * size, splat(read(weights + 4 * token))
+                a, b = a + widen(at + first * size) * weight, b + widen(at + second * size) * weight
+                c, d = c + widen(at + third * size) * weight, d + widen(at + fourth * size) * weight
+            store(sums + 4 * first, a)
+            store(sums + 4 * second, b)
+            store(sums + 4 * third, c)
+            store(sums + 4 * fourth, d)
 
     return score, mix
 
@@ -104,14 +114,16 @@ def find(job: Any, line: Any, store: int, width: int, head: int, token: int) -> 
 
 
 @inlined
-def _block(job: Any, line: Any, head: int, row: int, start: int, count: int, part: int, scratch: int) -> None:
-    """Folds `count` tokens of one block into a row's running part."""
+def _block(
+    job: Any, line: Any, head: int, row: int, start: int, count: int, part: int, scratch: int, later: int
+) -> None:
+    """Folds `count` tokens of one block into a row's running part. The keys at `later` are read next."""
     numbers, key_width, value_width = job.view(np.float64), job[KEY_WIDTH], job[VALUE_WIDTH]
     keys, key_ranges = find(job, line, KEYS, key_width, head % job[KV_HEADS], start)
     values, value_ranges = find(job, line, VALUES, value_width, head % job[KV_HEADS], start)
     kind = INT8 if key_ranges else job[KIND]
     q = job[QUERY] + (head * job[GROUP] * job[QUERIES] + row) * key_width * 4
-    scores, spare, shift = scratch, scratch + 4 * BLOCK, splat(0.0)
+    scores, spare, shift = scratch, scratch + 4 * (BLOCK + WIDTH), splat(0.0)
     ahead = values if row == 0 else 0  # the first row brings the block into the cache, for the others
     if kind == INT8:  # q . (centre + scale * code) = q . centre + (q * scale) . code
         for channel in range(0, key_width, WIDTH):
@@ -146,7 +158,7 @@ def _block(job: Any, line: Any, head: int, row: int, start: int, count: int, par
     write(state, top)
     write(state + 4, read(state + 4) * fade + weight)
 
-    ahead = find(job, line, KEYS, key_width, head % job[KV_HEADS], start + count)[0] if row == 0 else 0
+    ahead = later if row == 0 else 0
     if kind == INT8:
         _mix8(scores, values, value_width, count, spare, ahead)
     elif kind == FLOAT16:
@@ -163,25 +175,35 @@ def _block(job: Any, line: Any, head: int, row: int, start: int, count: int, par
         store(part + 4 * channel, load(part + 4 * channel) * fade + x)
 
 
+@inlined
+def _task(job: Any, task: int) -> tuple[int, int, Any, int]:
+    """Its head over all sequences, its span, its sequence's extents, and its first token."""
+    place, sequence = divmod(task, job[BATCH])  # drafted tokens are sequences that read the same keys
+    span, line = place % job[SPANS], extents_of(job)[sequence]
+    return sequence * job[KV_HEADS] + place // job[SPANS], span, line, (line[FIRST] // SPAN + span) * SPAN
+
+
 def work(thread: int, _end: int, address: int) -> None:
     job = numba.carray(pointer((address,)), FIELDS, np.int64)
     rows, part_bytes = job[GROUP] * job[QUERIES], 4 * (job[VALUE_WIDTH] + WIDTH)
     tasks = job[BATCH] * job[KV_HEADS] * job[SPANS]
-    scratch = job[PARTS] + tasks * rows * part_bytes + thread * 4 * (BLOCK + job[KEY_WIDTH] + job[VALUE_WIDTH])
-    while True:
-        task = fetch_add((address + 8 * NEXT_TASK, 1))
-        if task >= tasks:
-            return
-        place, sequence = divmod(task, job[BATCH])  # drafted tokens are sequences that read the same keys
-        head, span, line = sequence * job[KV_HEADS] + place // job[SPANS], place % job[SPANS], extents_of(job)[sequence]
-        parts, begin = job[PARTS] + (head * job[SPANS] + span) * rows * part_bytes, (line[FIRST] // SPAN + span) * SPAN
+    scratch = job[PARTS] + tasks * rows * part_bytes + thread * 4 * (BLOCK + WIDTH + job[KEY_WIDTH] + job[VALUE_WIDTH])
+    following = fetch_add((address + 8 * NEXT_TASK, 1))
+    while following < tasks:
+        task, following = following, fetch_add((address + 8 * NEXT_TASK, 1))  # so that its keys can be asked for
+        head, span, line, begin = _task(job, task)
+        parts = job[PARTS] + (head * job[SPANS] + span) * rows * part_bytes
         for row in range(rows):
             write(parts + row * part_bytes + 4 * job[VALUE_WIDTH], _LOWEST)
-        for block in range(begin, begin + SPAN, BLOCK):
+        end = min(begin + SPAN, line[COUNT])
+        for block in range(begin, end, BLOCK):
             start = max(block, line[FIRST])
-            count = min(block + BLOCK, line[COUNT]) - start
+            count, where = min(block + BLOCK, end) - start, (head, span, line, block + BLOCK)
+            if block + BLOCK >= end:
+                where = _task(job, min(following, tasks - 1))
+            later = find(job, where[2], KEYS, job[KEY_WIDTH], where[0] % job[KV_HEADS], where[3])[0]
             for row in range(rows if count > 0 else 0):
-                _block(job, line, head, row, start, count, parts + row * part_bytes, scratch)
+                _block(job, line, head, row, start, count, parts + row * part_bytes, scratch, later)
 
 
 def run(address: int) -> int:
@@ -191,7 +213,7 @@ def run(address: int) -> int:
     for line in extents_of(job):
         spans = max(spans, (line[COUNT] - 1) // SPAN - line[FIRST] // SPAN + 1)
     job[SPANS] = spans
-    floats = heads * spans * rows * (width + WIDTH) + job[THREADS] * (BLOCK + job[KEY_WIDTH] + width)
+    floats = heads * spans * rows * (width + WIDTH) + job[THREADS] * (BLOCK + WIDTH + job[KEY_WIDTH] + width)
     job[PARTS], job[NEXT_TASK] = allocate((4 * floats,)), 0
     if not job[PARTS]:
         return NO_MEMORY

@@ -100,6 +100,15 @@ nearest, sqrt = (
 total, peak = _folded(lambda v, a, b: v.builder.fadd(a, b)), _folded(_pick(">"))
 
 
+def _neighbours(v: Vectors, a: ir.Value, b: ir.Value) -> ir.Value:
+    picks = (ir.Constant(_INTS, [*range(first, 2 * WIDTH, 2)]) for first in range(2))
+    return v.builder.fadd(*(v.builder.shuffle_vector(a, b, pick) for pick in picks))
+
+
+# The sums of neighbouring lanes: the first's, and then the second's.
+fold = _operation(_LANES(_LANES, _LANES), _neighbours)
+
+
 def _overload(python: Any, instruction: str) -> None:
     emitted = _operation(
         _LANES(_LANES, _LANES), lambda v, a, b: getattr(v.builder, instruction)(a, b, flags=["contract"])

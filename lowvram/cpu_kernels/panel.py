@@ -15,7 +15,7 @@ from lowvram.cpu_kernels.activations import PAIRED_STARTS_AT, SCALE_AT, SUMS_AT
 from lowvram.cpu_kernels.tile import ENTRIES, LINE, WORDS, Cells, Operands, Strip, Tile
 from lowvram.cpu_kernels.vectors import F32, I64, ROUNDER, constant
 
-LEAST_ROWS, MOST_ROWS = 11, 256  # enough to repay the unpacking; few enough that their records stay in the cache
+LEAST_ROWS, MOST_ROWS = 20, 256  # enough to repay the unpacking; few enough that their records stay in the cache
 ROWS_AT_ONCE = 4  # records past the last row are read, and their results dropped
 SPANS = 8  # unpacked at once: 19 KiB with AVX-512
 SCALES, CENTRES, ITEMS = 16, 18, 19
@@ -86,9 +86,6 @@ class Panel(Tile):
             out = self._destination(at, row.index)
             for offset, size in zip(offsets, sizes, strict=True):
                 v.store(b.fmul(v.load(v.advance(totals, row.index, WORDS), offset, v.floats), size), out, offset)
-
-    def _word(self, at: Strip, index: int, channel: int, prefetch: bool = True) -> ir.Value:
-        return super()._word(at, index, channel, prefetch=False)
 
     def _unpack(self, at: Strip, units: ir.Value) -> None:
         """Into `at.totals`. A group's weights are so many units: scale * code + centre."""

@@ -40,6 +40,7 @@ class Strip(NamedTuple):
     totals: ir.Value  # fp32 [rows, parts, 64]
     records: list[ir.Value]
     words: dict[int, ir.Value]  # those that have been read, by their offset
+    share: ir.Value | None = None  # the run of the span's codes whose like, further on, this strip asks for
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,8 @@ class Tile:
                 moved = (
                     v.advance(base, strip.index, size * width) for base, size in ((codes, 4), (scales, 2), (totals, 4))
                 )
-                (self._strip_int8 if self.bits == 8 else self._strip_grid)(Strip._make([*moved, records, {}]))
+                share = v.advance(codes, strip.index, 2 * self.stored_bits * 4 * width)
+                (self._strip_int8 if self.bits == 8 else self._strip_grid)(Strip._make([*moved, records, {}, share]))
         for row in range(self.rows):
             self._write(at, b.add(first_row, I64(row)), b.add(totals, I64(row * self.parts * WORDS)))
 
@@ -122,8 +124,9 @@ class Tile:
     def _word(self, at: Strip, index: int, channel: int, prefetch: bool = True) -> ir.Value:
         v, wanted = self.v, index * WORDS + 4 * channel
         if not self._in_order:
-            if prefetch and wanted % LINE == 0:
-                self._prefetch(at.codes, wanted, 8 * WORDS)
+            turn = 4 * (index * self.channels.stop + channel)  # asked for in memory's order, they come a sixth sooner
+            if prefetch and at.share is not None and turn % LINE == 0:
+                self._prefetch(at.share, turn, 8 * WORDS)
             return v.load(at.codes, wanted, v.ints)
         for offset in range(len(at.words) * LINE, wanted + 1, LINE):
             if offset % 1024 == 0:  # enough to lead the CPU's prefetcher
