@@ -57,9 +57,6 @@ class Transformers:
             options = {"past_key_values": self.cache}
         return token_times(self.model, ids, count, **options)
 
-    def remarks(self, _prefill: float, _decode: float) -> list[str]:
-        return []
-
 
 class LowVram(Transformers):
     """With drafting off."""
@@ -92,20 +89,15 @@ class LowVram(Transformers):
             times = self.token_times(prompt(DECODE_PROMPT_TOKENS), 65)
         return statistics.median(b - a - kernels for (a, b), kernels in zip(pairwise(times), inside[-64:], strict=True))
 
-    def remarks(self, prefill: float, decode: float) -> list[str]:
-        import torch
-
+    def remarks(self, prefill: float, decode: float, reads: list[float]) -> list[str]:
         from lowvram.planning.speeds import bytes_read
-        from lowvram.timing import read_bandwidth
 
         plan, room = self.model.lowvram_plan, self.model.lowvram_runtime.room
         read = decode * bytes_read(room.needs, room.places, 1, self.cached + DECODE_PROMPT_TOKENS + 32)["cpu"]
-        limit, estimates = (
-            read_bandwidth(torch.device("cpu")),
-            (plan.prefill_tokens_per_second, plan.decode_tokens_per_second),
-        )
+        limit, estimates = statistics.median(reads), (plan.prefill_tokens_per_second, plan.decode_tokens_per_second)
         return [
             f"lowvram reads {read / 1e9:.1f} GB/s, {read / limit:.0%} of a plain read's {limit / 1e9:.1f}",
+            f"Plain reads ranged from {min(reads) / 1e9:.1f} to {max(reads) / 1e9:.1f} GB/s",
             f"Outside the kernels: {1000 * self._outside_kernels():.2f} ms a token",
             f"The plan's estimate / measured: prefill {estimates[0] / prefill:.2f}, decode {estimates[1] / decode:.2f}",
         ]
@@ -174,8 +166,16 @@ def speeds(decode_tokens: int, options: argparse.Namespace) -> tuple[float, floa
     return prefill, decode_tokens / (times[-1] - times[0])
 
 
-def remarks(prefill: float, decode: float) -> list[str]:
-    return _system.remarks(prefill, decode)
+def plain_read() -> float:
+    import torch
+
+    from lowvram.timing import read_bandwidth
+
+    return read_bandwidth(torch.device("cpu"))
+
+
+def remarks(prefill: float, decode: float, reads: list[float]) -> list[str]:
+    return _system.remarks(prefill, decode, reads)
 
 
 def main() -> None:
@@ -202,10 +202,10 @@ def main() -> None:
         systems["accelerate, disk offload"] = Accelerate, options, 8
     workers = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in systems}
     loads = {name: workers[name].submit(start, *system[:2]).result() for name, system in systems.items()}
-    rounds = [
-        {name: workers[name].submit(speeds, system[2], options).result() for name, system in systems.items()}
-        for _ in range(options.rounds)
-    ]
+    first, rounds, reads = next(iter(workers.values())), [], []
+    for _ in range(options.rounds):
+        reads.append(first.submit(plain_read).result())
+        rounds.append({name: workers[name].submit(speeds, one[2], options).result() for name, one in systems.items()})
 
     medians = {name: [statistics.median(one[name][phase] for one in rounds) for phase in (0, 1)] for name in systems}
     ours = next(iter(medians.values()))
@@ -214,7 +214,7 @@ def main() -> None:
         figures = f"{prefill:.1f}", f"{ours[0] / prefill:.2f}", f"{decode:.2f}", f"{ours[1] / decode:.2f}"
         table.add_row(name, f"{loads[name][0]:.1f}", f"{loads[name][1]:,.0f}", *figures)
     Console(width=120).print(table)
-    print(*next(iter(workers.values())).submit(remarks, *ours).result(), sep="\n")
+    print(*first.submit(remarks, *ours, reads).result(), sep="\n")
     for worker in workers.values():
         worker.shutdown()
 

@@ -63,7 +63,7 @@ def main() -> None:
         times = token_times(model, ids, options.tokens, eos_token_id=model.generation_config.eos_token_id)
         return (len(times) - 1) / (times[-1] - times[0])
 
-    speed("drafted", *TASKS["Quote a text"])  # records both steps
+    speed("drafted", *TASKS["Quote a text"])  # records the steps
     table = Table("Task", "Without, tok/s", "With drafts", "Ratio")
     for name, task in TASKS.items():
         rounds = [[speed(mode, *task) for mode in ("replayed", "drafted")] for _ in range(options.rounds)]

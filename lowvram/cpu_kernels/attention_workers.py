@@ -190,7 +190,9 @@ def work(thread: int, _end: int, address: int) -> None:
     scratch = job[PARTS] + tasks * rows * part_bytes + thread * 4 * (BLOCK + WIDTH + job[KEY_WIDTH] + job[VALUE_WIDTH])
     following = fetch_add((address + 8 * NEXT_TASK, 1))
     while following < tasks:
-        task, following = following, fetch_add((address + 8 * NEXT_TASK, 1))  # so that its keys can be asked for
+        task, early = following, following + 2 * job[THREADS] < tasks
+        if early:  # so that its keys can be asked for; near the end, another thread may be free sooner
+            following = fetch_add((address + 8 * NEXT_TASK, 1))
         head, span, line, begin = _task(job, task)
         parts = job[PARTS] + (head * job[SPANS] + span) * rows * part_bytes
         for row in range(rows):
@@ -204,6 +206,8 @@ def work(thread: int, _end: int, address: int) -> None:
             later = find(job, where[2], KEYS, job[KEY_WIDTH], where[0] % job[KV_HEADS], where[3])[0]
             for row in range(rows if count > 0 else 0):
                 _block(job, line, head, row, start, count, parts + row * part_bytes, scratch, later)
+        if not early:
+            following = fetch_add((address + 8 * NEXT_TASK, 1))
 
 
 def run(address: int) -> int:

@@ -158,7 +158,8 @@ class Layer(DynamicLayer):
             self.stores[index] = store.with_rows(choose(torch.arange(len(store.floats))))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self._take_rows(lambda _: beam_idx)
+        sources = beam_idx.cpu()
+        self._take_rows(lambda _: sources)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self._take_rows(lambda rows: rows.repeat_interleave(repeats))

@@ -88,10 +88,10 @@ class Decoding:
             return None
         if chosen_mode() != "drafted" or len(prompt) > 1 or model.config.is_encoder_decoder:
             return Decoder(library, None)
-        return Decoder(library, Drafter(prompt[0].tolist(), *self._drafts, longest))
+        return Decoder(library, Drafter(prompt[0].tolist(), self._drafts, longest))
 
     @cached_property
-    def _drafts(self) -> tuple[int, Callable[[int], float]]:
+    def _drafts(self) -> dict[int, Callable[[int], float]]:
         devices = {use.device: device_here(use.device, use.tuned) for use in self._plan.devices}
         return speeds.drafts(self._room.needs, self._room.places, devices)
 

@@ -125,8 +125,8 @@ class Store:
         return new
 
     def with_rows(self, rows: Tensor) -> "Store":
-        """Beams differ only in their last tokens, so only those are copied."""
-        sources, rows = rows.cpu().numpy(), send(rows, self.floats.device)
+        """Beams differ only in their last tokens, so only those are copied. `rows` is in RAM."""
+        sources, rows = rows.numpy(), send(rows, self.floats.device)
         if len(rows) != len(self.floats):
             return self.moved(self.capacity, rows=rows)
         shared = np.zeros((len(rows), len(rows)), np.int64) if self.shared is None else self.shared.copy()

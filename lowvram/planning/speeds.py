@@ -17,9 +17,10 @@ UNTUNED_SLOWDOWN = 12  # plain torch unpacks every weight for every token
 LINK_BANDWIDTH = 10e9  # PCIe 3.0 x16
 EAGER_LAYER_SECONDS = 0.8e-3  # of Python, for one layer in one pass
 REPLAYED_LAYER_SECONDS, STEP_SECONDS = 40e-6, 0.7e-3  # of a layer's small kernels; of `generate`'s own loop
+COLD_SLOWDOWN = 2  # of all three, where the weights pass through the CPU's caches and push Python out
 CPU_SLOWDOWN = {"int8": 1.6, "int6": 1.15, "int5": 1.05, "mxfp4": 1.05, "int4": 1.0}  # of arithmetic
-FEW_ROWS, FEW_ROWS_SLOWDOWN = 16, 1.15  # below which the CPU kernels unpack the weights for every four rows
-OPERATIONS_PER_RESULT = 1400  # in a prompt on the CPU: the time of attention and all else, for each value of a product
+FEW_ROWS, FEW_ROWS_SLOWDOWN = 20, 1.35  # below which the CPU kernels unpack the weights for every eight rows
+OPERATIONS_PER_RESULT = 2400  # in a prompt on the CPU: the time of attention and all else, for each value of a product
 
 
 def _used_share(needs: Needs, unit: Unit, tokens: int) -> float:
@@ -52,15 +53,19 @@ def _from_disk(needs: Needs, unit: Unit, device: Device, tokens: int) -> float:
     return needs.weights(unit, True) * _used_share(needs, unit, tokens) / device.bandwidth * (device.name == "disk")
 
 
+def _overhead(unit: Unit, place: str, seconds: float) -> float:
+    return seconds * (unit.kind in (Kind.LAYER, Kind.EXPERTS)) * (COLD_SLOWDOWN if place in IN_RAM else 1)
+
+
 def _step(needs: Needs, places: Mapping[Unit, str], devices: Mapping[str, Device], rows: int, cached: int) -> float:
     """Seconds for one more token in each of some sequences."""
     replayed = needs.split or (needs.storage.formats and all(device.tuned for device in devices.values()))
-    seconds = STEP_SECONDS
+    seconds = STEP_SECONDS * (1 if needs.split else COLD_SLOWDOWN)
     for unit, place in (pair for pair in places.items() if pair[0].kind is not Kind.TOWER):
         device = devices["cpu" if place in IN_RAM else place]
         seconds += _seconds(needs, unit, device, rows) + _from_disk(needs, unit, devices[place], rows)
         seconds += needs.cache(unit, Job(cached, rows, rows)) / device.bandwidth
-        seconds += (REPLAYED_LAYER_SECONDS if replayed else EAGER_LAYER_SECONDS) * (unit.kind is Kind.LAYER)
+        seconds += _overhead(unit, place, REPLAYED_LAYER_SECONDS if replayed else EAGER_LAYER_SECONDS)
     return seconds
 
 
@@ -83,7 +88,7 @@ def estimate(layout: Layout, devices: Mapping[str, Device]) -> tuple[float, floa
             prompt += needs.weights(unit) / LINK_BANDWIDTH + _seconds(needs, unit, layout.cards[0], rows)
         else:
             prompt += _seconds(needs, unit, devices["cpu" if place in IN_RAM else place], rows)
-        prompt += _from_disk(needs, unit, devices[place], rows) + EAGER_LAYER_SECONDS * (unit.kind is Kind.LAYER)
+        prompt += _from_disk(needs, unit, devices[place], rows) + _overhead(unit, place, EAGER_LAYER_SECONDS)
     return job.batch / _step(needs, layout.places, devices, job.batch, min(job.context, CACHED_TOKENS)), chunk / prompt
 
 
@@ -93,12 +98,12 @@ def _relative(usual: tuple[float, float], drafted: tuple[float, float], tokens: 
 
 def drafts(
     needs: Needs, places: Mapping[Unit, str], devices: Mapping[str, Device]
-) -> tuple[int, Callable[[int], float]]:
-    """The tokens of a step that checks a draft; and for a length of text, its time in steps of one token."""
+) -> dict[int, Callable[[int], float]]:
+    """By the tokens of a step that checks a draft: for a length of text, its time in steps of one token."""
 
     def line(rows: int) -> tuple[float, float]:
         short, long = (_step(needs, places, devices, rows, cached) for cached in (1, 4097))
         return short, (long - short) / 4096
 
-    rows = MOST_DRAFT_ROWS if line(MOST_DRAFT_ROWS)[0] < 1.4 * line(4)[0] else 4
-    return rows, partial(_relative, line(1), line(rows))
+    sizes = [MOST_DRAFT_ROWS] if line(MOST_DRAFT_ROWS)[0] < 1.2 * line(4)[0] else [4, MOST_DRAFT_ROWS]
+    return {rows: partial(_relative, line(1), line(rows)) for rows in sizes}

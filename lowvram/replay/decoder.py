@@ -35,7 +35,7 @@ class Decoder:
     def __init__(self, library: Library, drafter: Drafter | None) -> None:
         self._library, self.drafter = library, drafter
         self._usual: Learned | None = None
-        self._drafting: Learned | None = None
+        self._drafting: dict[int, Learned] = {}  # by rows
         self._padded = self._failed = False
         self._ahead: list[tuple[int, Tensor]] = []  # drafted tokens that are in the cache's room, with their logits
         self._length = 0  # of the cache, after the last step
@@ -73,18 +73,18 @@ class Decoder:
                 layer.end_token()
             return self._ahead.pop(0)[1]
         self._ahead, draft = [], drafter.draft()
-        if not draft or any(layer.stores and layer.spare <= len(draft) for layer in layers):
+        if not (draft := draft and drafter.draft(min(layer.spare for layer in layers if layer.stores))):
             return None
         ids = step.tokens["input_ids"].new_tensor([token, *draft])[:, None]
         ahead = torch.arange(len(ids), device=ids.device)[:, None]
         tokens = {name: given + ahead * ("position" in name) for name, given in step.tokens.items()}
         step = step._replace(tokens=tokens | {"input_ids": ids})
         try:
-            self._drafting = self._drafting or self._library.find(model, step)
+            self._drafting[len(ids)] = self._drafting.get(len(ids)) or self._library.find(model, step)
         except UnsuitedError as error:
             self.drafter = None
             warn(f"No tokens are drafted from the prompt, since {error}.")
             return None
-        first, *later = self._library.run(self._drafting, step, [step.cache], drafted=True).split(1)
+        first, *later = self._library.run(self._drafting[len(ids)], step, [step.cache], drafted=True).split(1)
         self._ahead = list(zip(draft, later, strict=True))
         return first

@@ -12,9 +12,9 @@ CANDIDATES = 8  # earlier places that are compared
 
 
 class Drafter:
-    def __init__(self, prompt: list[int], rows: int, cost: Callable[[int], float], longest: int) -> None:
-        """`cost` gives, for a length of text, the time of a step of `rows` tokens in steps of one."""
-        self._rows, self._cost, self._longest = rows, cost, longest
+    def __init__(self, prompt: list[int], costs: dict[int, Callable[[int], float]], longest: int) -> None:
+        """`costs` give, by a step's tokens and for a length of text, its time in steps of one token."""
+        self._costs, self._longest = costs, longest
         self._tokens: list[int] = []
         self._places: dict[tuple[int, ...], list[int]] = {}  # where the tokens after each pair stand
         self._next = self._matched = 0  # the place of the guess, and how many tokens before it match
@@ -49,17 +49,21 @@ class Drafter:
     def _grade(matched: int) -> int:
         return sum(matched >= least for least, _ in PRIOR) - 1
 
-    def draft(self) -> list[int]:
-        """The tokens to try after the last one heard, or none."""
-        tokens = self._tokens
-        if not self._matched or len(tokens) + self._rows > self._longest:
-            return []
+    def _gain(self, rows: int) -> float:
+        """The tokens that a step of so many is expected to give."""
         chance = gain = 1.0
-        for ahead in range(self._rows - 1):
+        for ahead in range(rows - 1):
             hits, guesses = self._scores[grade := self._grade(self._matched + ahead)]
             chance *= (hits + PRIOR_WEIGHT * PRIOR[grade][1]) / (guesses + PRIOR_WEIGHT)
             gain += chance
-        if gain < MARGIN * self._cost(len(tokens)):
+        return gain
+
+    def draft(self, room: int = 2**31) -> list[int]:
+        """The tokens to try after the last one heard, or none. With that one, they are at most `room`."""
+        length = len(self._tokens)
+        sizes = [rows for rows in self._costs if self._matched and rows <= min(room, self._longest - length)]
+        speed, rows = max(((self._gain(rows) / self._costs[rows](length), rows) for rows in sizes), default=(0, 0))
+        if speed < MARGIN:
             return []
-        source = tokens[self._next : self._next + self._rows]  # if it reaches the end, the text is going round
-        return [source[index % len(source)] for index in range(self._rows - 1)]
+        source = self._tokens[self._next : self._next + rows]  # if it reaches the end, the text is going round
+        return [source[index % len(source)] for index in range(rows - 1)]

@@ -25,9 +25,8 @@ def _backend_for(x: Tensor, weight: Packed) -> Backend:
         )
     if x.shape[-1] != weight.k:
         raise PackedWeightError(f"An input of shape {tuple(x.shape)} does not suit a weight with {weight.k} inputs.")
-    if x.is_cpu and x.numel() > 8 * weight.k:  # a prompt
-        rows = x.numel() // weight.k
-        curb_heap(rows * min(weight.k, weight.n), rows * weight.n * x.itemsize)
+    if x.is_cpu and x.numel() > 8 * weight.k and weight.k <= weight.n:  # a prompt, at the model's own width
+        curb_heap(x.numel(), x.numel() // weight.k * weight.n * x.itemsize)
     if x.dtype in _KERNEL_DTYPES:
         return backend(device)
     if x.dtype != torch.float64:

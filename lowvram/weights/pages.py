@@ -69,8 +69,12 @@ def watch_for_training(model: torch.nn.Module) -> None:
 
 
 def heap_drift(activations: int) -> int:
-    """Bytes, for so many values between two layers. With less, a layer's own tensors would bring a release."""
-    return min(max(24 * 2**20, 192 * activations), 96 * 2**20)
+    """Bytes, for so many values between two layers.
+
+    Small chunks, which a tight plan takes, get what a layer's own tensors need. Large ones get about all that the
+    heap would drift by, which spares a prompt up to a quarter of its time.
+    """
+    return min(max(24 * 2**20, 640 * activations - 56 * 2**20), 128 * 2**20)
 
 
 @cache

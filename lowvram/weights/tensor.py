@@ -1,7 +1,5 @@
 """The weight that a module holds: a float tensor to look at, and packed integers inside. Modules are not swapped."""
 
-import copy
-import weakref
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ from lowvram.errors import PackedWeightError
 from lowvram.weights import matmul
 from lowvram.weights.callers import called_by
 from lowvram.weights.packed import BLOCK, Packed, pack, unpack
+from lowvram.weights.sharing import Owner
 
 
 def refusal(what: str) -> PackedWeightError:
@@ -28,7 +27,6 @@ def refusal(what: str) -> PackedWeightError:
 
 
 _PRODUCTS = {F.linear, torch.addmm, torch.matmul, Tensor.matmul, Tensor.__matmul__}
-_sharing = weakref.WeakSet[Packed]()  # casts, and what they were made from
 
 
 class _ElementSize(float):
@@ -47,7 +45,7 @@ class PackedTensor(Tensor):
     packed: Packed
     transposed: bool  # whether its last two dimensions are the packed matrix's (k, n), as in Conv1D
     excerpt: bool  # whether it was cut from a weight, so that a write might not reach that weight
-    whole: Packed  # what it is a view of
+    owner: Owner
 
     @staticmethod
     def __new__(
@@ -58,27 +56,23 @@ class PackedTensor(Tensor):
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.codes.device)
 
     def __init__(self, packed: Packed, dtype: torch.dtype, transposed: bool = False, excerpt: bool = False) -> None:
-        self.packed, self.transposed, self.excerpt, self.whole = packed, transposed, excerpt, packed
+        self.packed, self.transposed, self.excerpt, self.owner = packed, transposed, excerpt, Owner(packed)
         self.codes, self.scales, self.steps = packed.tensors  # torch's tracers look for them here
 
+    def _owned_by(self, owner: Owner) -> "PackedTensor":
+        self.owner = owner
+        owner.add(self.packed)
+        return self
+
     def like(self, packed: Packed, flip: bool = False, excerpt: bool = False) -> "PackedTensor":
-        view = PackedTensor(packed, self.dtype, self.transposed != flip, self.excerpt or excerpt)
-        view.whole = self.whole
-        return view
+        return PackedTensor(packed, self.dtype, self.transposed != flip, self.excerpt or excerpt)._owned_by(self.owner)
 
     def cast(self, dtype: torch.dtype) -> "PackedTensor":
-        """A copy, which shares the memory until either is written to."""
-        twin = self.packed.map(Tensor.detach)
-        _sharing.update((self.whole, twin))
-        return PackedTensor(twin, dtype, self.transposed, self.excerpt)
+        twin, owner = self.owner.cast(self.packed)
+        return PackedTensor(twin, dtype, self.transposed, self.excerpt)._owned_by(owner)
 
     def writable(self) -> Packed:
-        """Those that it shares its memory with get their own first."""
-        memory = self.codes.untyped_storage().data_ptr()
-        for other in [one for one in _sharing if one.codes.untyped_storage().data_ptr() == memory]:
-            for part in () if other is self.whole else other.tensors:
-                with torch.inference_mode(part.is_inference()):
-                    part.data = part.clone()
+        self.owner.before_write()
         return self.packed
 
     def dequantize(self) -> Tensor:
@@ -121,7 +115,7 @@ class PackedTensor(Tensor):
             raise refusal("assigning to .data")
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         PackedTensor.__init__(self, value.packed, value.dtype, value.transposed, value.excerpt)
-        self.whole = value.whole
+        self.owner = value.owner
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Whole rows can be replaced, as those of new tokens are: each is quantized by itself."""
@@ -184,8 +178,9 @@ class PackedTensor(Tensor):
     def __deepcopy__(self, memo: dict) -> Tensor:
         if called_by("peft", "ModulesToSaveWrapper"):  # the copy is to be trained
             return torch.nn.Parameter(self.dequantize(), requires_grad=False)
-        rebuild, arguments = self.__reduce_ex__(None)
-        return rebuild(*copy.deepcopy(arguments, memo))
+        if id(self.packed) not in memo:  # so that tied weights stay tied, and a cast does not
+            memo[id(self.packed)] = self.packed.copy_to(self.device), self.packed
+        return _rebuild(memo[id(self.packed)][0], self.dtype, self.transposed, isinstance(self, torch.nn.Parameter))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedTensor({self.packed.format.name}, shape={tuple(self.shape)}, {self.dtype}, {self.device})"

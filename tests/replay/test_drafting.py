@@ -45,13 +45,13 @@ def test_a_recurrent_model_drafts_nothing(saved):
 
 
 def test_it_backs_off_when_drafts_miss_and_comes_back_when_they_would_hit():
-    drafter, drafts = Drafter([], 4, lambda _: 1.1, 10**6), []
+    drafter, drafts = Drafter([], {4: lambda _: 1.1, 8: lambda _: 1.7}, 10**6), []
     for turn in range(60):  # each phrase goes on in a new way
         for token in (1, 2, 100 + turn):
             drafter.hear(token)
-            drafts.append(bool(drafter.draft()))
-    assert any(drafts[:20])
+            drafts.append(len(drafter.draft()))
+    assert set(drafts[:20]) == {0, 3}
     assert not any(drafts[-100:])
     for token in [*range(200, 260)] * 2:
         drafter.hear(token)
-    assert drafter.draft() == [200, 201, 202]
+    assert [drafter.draft(room) for room in (8, 7, 3)] == [[*range(200, 207)], [200, 201, 202], []]

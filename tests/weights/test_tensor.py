@@ -104,6 +104,27 @@ def test_a_cast_takes_no_memory_yet_a_write_reaches_only_its_own_side(write, wri
     assert [torch.equal(one.dequantize(), old) for one, old in zip(pair, before, strict=True)] == [written, not written]
 
 
+@pytest.mark.parametrize("written", [0, 1])
+def test_views_stay_with_their_own_side_of_a_cast(written):
+    pair = (w := weight(2, 100, 72)), w.double()
+    views, before = [one[1] for one in pair], w.dequantize()[1]
+    pair[written].mul_(2)
+    views[written].mul_(2)
+    for side in range(2):
+        for found in (views[side], pair[side][1]):
+            assert torch.equal(found.dequantize().float(), before * (4 if side == written else 1))
+    first, second = copy.deepcopy([w, w.double()])
+    first.mul_(2)
+    assert torch.equal(second.dequantize().float(), w.dequantize())
+
+
+def test_a_cast_that_was_traced_does_not_stop_later_writes():
+    w = weight(100, 72)
+    torch.compile(lambda x: F.linear(x, w.to(torch.bfloat16)), backend="aot_eager")(torch.ones(1, 72).bfloat16())
+    before = w.dequantize()
+    assert torch.equal(w.mul_(2).dequantize(), 2 * before)
+
+
 def layer():
     return lowvram.quantize(nn.Sequential(nn.Linear(72, 100)), precision="int8")
 
