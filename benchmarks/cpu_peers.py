@@ -96,7 +96,7 @@ class LowVram(Transformers):
         read = decode * bytes_read(room.needs, room.places, 1, self.cached + DECODE_PROMPT_TOKENS + 32)["cpu"]
         limit, estimates = statistics.median(reads), (plan.prefill_tokens_per_second, plan.decode_tokens_per_second)
         return [
-            f"lowvram reads {read / 1e9:.1f} GB/s, {read / limit:.0%} of a plain read's {limit / 1e9:.1f}",
+            f"lowvram reads {read / 1e9:.1f} GB/s, {read / limit:.0%} of the median plain read's {limit / 1e9:.1f}",
             f"Plain reads ranged from {min(reads) / 1e9:.1f} to {max(reads) / 1e9:.1f} GB/s",
             f"Outside the kernels: {1000 * self._outside_kernels():.2f} ms a token",
             f"The plan's estimate / measured: prefill {estimates[0] / prefill:.2f}, decode {estimates[1] / decode:.2f}",
@@ -166,12 +166,12 @@ def speeds(decode_tokens: int, options: argparse.Namespace) -> tuple[float, floa
     return prefill, decode_tokens / (times[-1] - times[0])
 
 
-def plain_read() -> float:
+def plain_reads() -> list[float]:
     import torch
 
-    from lowvram.timing import read_bandwidth
+    from lowvram.timing import read_speeds
 
-    return read_bandwidth(torch.device("cpu"))
+    return read_speeds(torch.device("cpu"))
 
 
 def remarks(prefill: float, decode: float, reads: list[float]) -> list[str]:
@@ -204,7 +204,7 @@ def main() -> None:
     loads = {name: workers[name].submit(start, *system[:2]).result() for name, system in systems.items()}
     first, rounds, reads = next(iter(workers.values())), [], []
     for _ in range(options.rounds):
-        reads.append(first.submit(plain_read).result())
+        reads += first.submit(plain_reads).result()
         rounds.append({name: workers[name].submit(speeds, one[2], options).result() for name, one in systems.items()})
 
     medians = {name: [statistics.median(one[name][phase] for one in rounds) for phase in (0, 1)] for name in systems}

@@ -23,7 +23,7 @@ from lowvram.planning.devices import size_text
 from lowvram.planning.hardware import free_memory
 from lowvram.planning.options import whole_number
 from lowvram.survey import survey
-from lowvram.timing import random_prompt, read_bandwidth, token_times
+from lowvram.timing import random_prompt, read_speeds, token_times
 
 SAMPLE_SECONDS = 0.01
 SHORT_PROMPT = 16  # before the tokens that time decoding
@@ -126,7 +126,7 @@ def bench(model_id: str, prompt_tokens: int, new_tokens: int, rounds: int, **opt
     read = speeds.bytes_read(room.needs, room.places, plan.batch, SHORT_PROMPT + lengths[1] // 2)
     for use in (use for use in plan.devices if use.device.startswith(("cpu", "cuda"))):
         peak = rise[0] if use.device == "cpu" else torch.cuda.max_memory_reserved(use.device)
-        limit = read_bandwidth(torch.device(use.device), max(2**20, (free_memory(use.device) or 0) // 2))
+        limit = max(read_speeds(torch.device(use.device), max(2**20, (free_memory(use.device) or 0) // 2)))
         devices.append(DeviceFigures(use.device, use.total, peak, later and read[use.device] / later, limit))
     return Bench(
         found.name, plan.summary, plan.batch, lengths[0], load_seconds, first,

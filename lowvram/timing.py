@@ -1,6 +1,7 @@
 """Clocks for `lowvram bench` and the benchmarks."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,12 +40,14 @@ def token_times(model: Any, ids: Tensor, count: int, **options: Any) -> list[flo
     return times
 
 
-def read_bandwidth(device: torch.device, most_bytes: int = READ_BYTES) -> float:
-    """Bytes a second in the fastest of several plain reads of memory."""
-    values, times = allocate((min(READ_BYTES, most_bytes) // 4,), torch.float32, device).fill_(1), []
+def read_speeds(device: torch.device, most_bytes: int = READ_BYTES) -> list[float]:
+    """Bytes a second in each of several plain reads of memory, by the faster of two ways to read it."""
+    values = allocate((min(READ_BYTES, most_bytes) // 4,), torch.float32, device).fill_(1)
     repeats = 1 if values.is_cpu else 16
-    for read in (values.sum, values.amax) * 6:
+
+    def speed(read: Callable[[], Tensor]) -> float:
         began = time.perf_counter()
         [read() for _ in range(repeats)][-1].item()
-        times.append((time.perf_counter() - began) / repeats)
-    return values.nbytes / min(times)
+        return values.nbytes * repeats / (time.perf_counter() - began)
+
+    return [max(speed(values.sum), speed(values.amax)) for _ in range(6)]
