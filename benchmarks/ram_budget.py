@@ -15,7 +15,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-NEW_TOKENS = 8
+NEW_TOKENS = 32  # enough for the step to be replayed, as the plan allows for
 
 
 def status_mib(field: str) -> float:
