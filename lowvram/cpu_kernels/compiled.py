@@ -53,7 +53,7 @@ def _key() -> str:
 
 
 def _build(group: str) -> bytes:
-    """In a process that ends, since compiling takes 200 MiB for good. If that fails, doing it here shows why."""
+    """In a process that ends, since compiling never gives its memory back. If that fails, it is done here."""
     with contextlib.suppress(OSError, subprocess.CalledProcessError), tempfile.TemporaryDirectory() as folder:
         command, environment = python_module("lowvram.cpu_kernels.building", group, file := Path(folder, "object"))
         own = {name: value for name, value in environment.items() if not name.startswith("NUMBA_")}

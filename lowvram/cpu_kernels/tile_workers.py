@@ -3,33 +3,21 @@
 Each takes the address of its integers: the rows, and the fields of `tile.Operands`.
 """
 
+from collections.abc import Callable
+
 from lowvram.cpu_kernels.intrinsics import tiles
 from lowvram.cpu_kernels.jobs import DONE
 
-_int4, _int5, _int6, _int8 = (tiles(bits) for bits in (4, 5, 6, 8))
-_mxfp4 = tiles(5, table=True)
+
+def _worker(bits: int, table: bool = False) -> Callable[[int], int]:
+    tile = tiles(bits, table)
+
+    def work(address: int) -> int:
+        tile((address,))
+        return DONE
+
+    return work
 
 
-def int4(address: int) -> int:
-    _int4((address,))
-    return DONE
-
-
-def int5(address: int) -> int:
-    _int5((address,))
-    return DONE
-
-
-def int6(address: int) -> int:
-    _int6((address,))
-    return DONE
-
-
-def int8(address: int) -> int:
-    _int8((address,))
-    return DONE
-
-
-def mxfp4(address: int) -> int:
-    _mxfp4((address,))
-    return DONE
+int4, int5, int6, int8 = map(_worker, (4, 5, 6, 8))
+mxfp4 = _worker(5, table=True)

@@ -11,7 +11,7 @@ NUCLEUS = 512  # tokens, which nearly always hold `top_p` of the probability
 
 class TopP(TopPLogitsWarper):
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if not scores.is_cpu:  # a card sorts sooner than it answers the question below
+        if not scores.is_cpu:  # the question below would make the host wait for a card
             return super().__call__(input_ids, scores)
         values, indices = scores.topk(min(NUCLEUS, scores.shape[1]))
         short = (values - scores.logsumexp(1, keepdim=True)).exp().cumsum(1) < self.top_p

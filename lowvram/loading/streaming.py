@@ -178,7 +178,7 @@ def stream(model: nn.Module, wanted: list[Target], plan: Plan, done: Callable[[i
             _convert(model, target, done, reading)
             if len(reading) == waiting:  # a saved tensor leaves no scratch
                 release_freed_memory()
-            while len(reading) > READ_AHEAD * (target is not wanted[-1]):
+            while len(reading) > (0 if target is wanted[-1] else READ_AHEAD):
                 reading.popleft()()
         except (torch.OutOfMemoryError, MemoryError, OSError) as error:
             if isinstance(error, OSError) and error.errno != errno.ENOMEM:

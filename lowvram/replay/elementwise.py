@@ -41,15 +41,17 @@ def _is_last(dims: tuple[int, ...] | None, a: Tensor) -> bool:
     return dims is not None and a.dim() > 0 and [dim % a.dim() for dim in dims] == [a.dim() - 1] and a.shape[-1] > 1
 
 
+def _scaled_sum(out: Tensor, a: Tensor, keepdim: bool, factor: float) -> list[Loop]:
+    return [Loop(kinds.DOT, (out if keepdim else out[..., None]).expand(a.shape), a, factor)]
+
+
 def _mean(out: Tensor, a: Tensor, dims: tuple[int, ...] | None, keepdim: bool = False, **_: Any) -> list[Loop] | None:
-    if not _is_last(dims, a):
-        return None
-    return [Loop(kinds.DOT, (out if keepdim else out[..., None]).expand(a.shape), a, 1 / a.shape[-1])]
+    return _scaled_sum(out, a, keepdim, 1 / a.shape[-1]) if _is_last(dims, a) else None
 
 
 def _sum(out: Tensor, a: Tensor, dims: tuple[int, ...] | None, keepdim: bool = False, **_: Any) -> list[Loop] | None:
     if _is_last(dims, a):
-        return [Loop(kinds.DOT, (out if keepdim else out[..., None]).expand(a.shape), a, 1.0)]
+        return _scaled_sum(out, a, keepdim, 1.0)
     if not dims or len(dims) > 1 or not a.dim() or not 0 < a.shape[dims[0]] <= FEW_TERMS:
         return None
     first, *others = a.split(1, dims[0]) if keepdim else a.unbind(dims[0])
