@@ -1,6 +1,5 @@
 """Attention over a cache in RAM: fills in a job for `attention_workers.py` or `prompt_workers.py`."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,15 +30,23 @@ def job_for(
 
 
 def attend(
-    query: Tensor, keys: Any, value_width: int, extents: Tensor, scale: float, cap: float, sinks: Tensor | None,
-    kernel: str = "attention",
-) -> Tensor:  # fmt: skip
+    query: Tensor, keys: Any, value_width: int, extents: Tensor, scale: float, cap: float, sinks: Tensor | None
+) -> Tensor:
     """As `Backend.attend`."""
     q, sinks = query.float().contiguous(), None if sinks is None else sinks.float().contiguous()
     out = q.new_empty(len(q), q.shape[2], q.shape[1], value_width)
-    job = job_for(q, keys, extents, scale, cap, sinks, out, kernel)
-    compiled(kernel).run(job.ctypes.data)
+    job = job_for(q, keys, extents, scale, cap, sinks, out)
+    compiled("attention").run(job.ctypes.data)
     return out
 
 
-attend_causally = partial(attend, kernel="prompt")
+def attend_causally(
+    query: Tensor, keys: Any, value_width: int, extents: Tensor, scale: float, out: Tensor | None
+) -> Tensor:
+    """The result is `out`, if the kernel can write to that."""
+    q = query.transpose(1, 2).float().contiguous()
+    if out is None or out.shape[3] != value_width or out.dtype != q.dtype or not out.is_contiguous():
+        out = q.new_empty(*q.shape[:3], value_width)
+    job = job_for(q.transpose(1, 2), keys, extents, scale, 0.0, None, out, "prompt")
+    compiled("prompt").run(job.ctypes.data)
+    return out

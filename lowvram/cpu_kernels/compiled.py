@@ -1,6 +1,5 @@
 """The kernels' machine code: built on first use, kept in the cache folder, and loaded with llvmlite alone."""
 
-import contextlib
 import ctypes
 import subprocess
 import tempfile
@@ -16,6 +15,7 @@ import llvmlite.binding as llvm
 from lowvram.cache import cache_folder, cache_key, read_checked, write_checked
 from lowvram.cpu_kernels import jobs
 from lowvram.cpu_kernels.target import target
+from lowvram.errors import first_line, warn
 from lowvram.generation import extents
 from lowvram.processes import python_module
 from lowvram.weights import constants
@@ -26,7 +26,7 @@ GROUPS = {
     "matmul": ("matmul_workers", "run", "round_rows", "multiply"),
     "attention": ("attention_workers", "run", "work"),
     "prompt": ("prompt_workers", "run", "work"),
-    "program": ("program_workers", "run"),
+    "program": ("program_workers", "run", "work"),
     "fit": ("fit_workers", "run", "work"),
     **{format: ("tile_workers", format) for format in ("int4", "int5", "int6", "int8", "mxfp4")},
 }
@@ -34,7 +34,7 @@ GROUPS = {
 
 class Kernels(NamedTuple):
     addresses: dict[str, int]
-    run: Callable[..., object]  # takes the address of a job; or of a table, and its length
+    run: Callable[..., object]  # takes the address of a job
     engine: llvm.ExecutionEngine  # which owns the code
 
 
@@ -53,13 +53,17 @@ def _key() -> str:
 
 
 def _build(group: str) -> bytes:
-    """In a process that ends, since compiling never gives its memory back. If that fails, it is done here."""
-    with contextlib.suppress(OSError, subprocess.CalledProcessError), tempfile.TemporaryDirectory() as folder:
-        command, environment = python_module("lowvram.cpu_kernels.building", group, file := Path(folder, "object"))
-        own = {name: value for name, value in environment.items() if not name.startswith("NUMBA_")}
-        own |= {"NUMBA_CPU_NAME": target().cpu, "NUMBA_CPU_FEATURES": target().features}
-        subprocess.run(command, env=own, capture_output=True, check=True)
-        return file.read_bytes()
+    """In a process that ends, since compiling never gives its memory back."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "object")
+            command, environment = python_module("lowvram.cpu_kernels.building", group, file)
+            own = {name: value for name, value in environment.items() if not name.startswith("NUMBA_")}
+            own |= {"NUMBA_CPU_NAME": target().cpu, "NUMBA_CPU_FEATURES": target().features}
+            subprocess.run(command, env=own, capture_output=True, check=True)
+            return file.read_bytes()
+    except (OSError, subprocess.CalledProcessError) as error:
+        warn(f"A CPU kernel is built in this process, which keeps more RAM than planned: {first_line(error)}")
     from lowvram.cpu_kernels.building import build
 
     return build(group)
@@ -84,7 +88,7 @@ def _load(group: str, code: bytes) -> Kernels:
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     addresses = {name: engine.get_function_address(symbol(name)) for name in GROUPS[group][1:]}
-    run = ctypes.CFUNCTYPE(*[ctypes.c_int64] * (3 if group == "program" else 2))(addresses[GROUPS[group][1]])
+    run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(addresses[GROUPS[group][1]])
     run.errcheck = _check  # type: ignore[assignment]
     return Kernels(addresses, run, engine)
 

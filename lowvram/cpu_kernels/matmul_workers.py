@@ -3,7 +3,6 @@
 import numba
 import numpy as np
 
-from lowvram.cpu_kernels import intrinsics
 from lowvram.cpu_kernels.activations import RECORD_BYTES, SPAN
 from lowvram.cpu_kernels.intrinsics import allocate, call_with, clear, fetch_add, free, parallel_for, pointer
 from lowvram.cpu_kernels.jobs import DONE, NO_EXPERT, NO_MEMORY
@@ -24,6 +23,7 @@ from lowvram.cpu_kernels.jobs.matmul import (
     PLACES,
     POOL,
     RECORDS,
+    REMAINDERS,
     REPEATS,
     ROUNDER,
     ROWS,
@@ -35,25 +35,20 @@ from lowvram.cpu_kernels.jobs.matmul import (
     X,
 )  # fmt: skip
 from lowvram.cpu_kernels.panel import LEAST_ROWS, MOST_ROWS, ROWS_AT_ONCE
+from lowvram.cpu_kernels.rounding import REMAINDER_BYTES, add_remainders, round_row
 from lowvram.cpu_kernels.tile import ENTRIES, LINE, WORDS
 
 SERIAL_SPANS = 1024  # fewer spans of activations than this are rounded sooner than threads are woken
 
-_record4, _record8 = intrinsics.record(4), intrinsics.record(8)
 _RECORD4, _RECORD8 = RECORD_BYTES[4], RECORD_BYTES[8]
 
 
 def round_rows(begin: int, end: int, address: int) -> None:
     """Shares `begin` to `end`, of as many as there are threads."""
     job = numba.carray(pointer((address,)), FIELDS, np.int64)
-    places, spans = numba.carray(pointer((job[PLACES],)), job[ROWS], np.int64), job[SPANS]
+    places = numba.carray(pointer((job[PLACES],)), job[ROWS], np.int64)
     for row in range(job[ROWS] * begin // job[THREADS], job[ROWS] * end // job[THREADS]):
-        x, records = job[X] + places[row] // job[REPEATS] * spans * SPAN * 4, job[RECORDS]
-        for span in range(spans):
-            if job[BITS] < 8:
-                _record4((x + span * SPAN * 4, records + (row * spans + span) * _RECORD4))
-            else:
-                _record8((x + span * SPAN * 4, records + (row * spans + span) * _RECORD8))
+        round_row(job, row, job[X] + places[row] // job[REPEATS] * job[SPANS] * SPAN * 4)
 
 
 def multiply(thread: int, _end: int, address: int) -> None:
@@ -63,6 +58,7 @@ def multiply(thread: int, _end: int, address: int) -> None:
     """
     job = numba.carray(pointer((address,)), FIELDS, np.int64)
     batches = numba.carray(pointer((job[BATCH_TABLE],)), (job[BATCHES], 3), np.int64)
+    destinations = numba.carray(pointer((job[PLACES],)), job[ROWS], np.int64)
     bits, spans, tasks, threads = job[BITS], job[SPANS], job[BATCHES] * job[ALL_BLOCKS], job[THREADS]
     groups, record_bytes = (2, _RECORD4) if bits < 8 else (1, _RECORD8)
     for turn in range(threads):
@@ -85,6 +81,8 @@ def multiply(thread: int, _end: int, address: int) -> None:
             steps, records = job[part + STEPS] + block * groups * WORDS, job[RECORDS] + row * spans * record_bytes
             out, places, stride = job[part + OUT] + column * WORDS, job[PLACES] + 8 * row, job[part + BLOCKS] * WORDS
             call_with((job[TILE], stop - row, codes, scales, steps, records, spans, out, places, stride))
+            for one in range(row, stop if bits < 8 else row):
+                add_remainders(job, one, codes, scales, steps, out + destinations[one] * stride)
 
 
 def run(address: int) -> int:
@@ -92,7 +90,8 @@ def run(address: int) -> int:
     rows, experts, ids = given[ROWS], given[EXPERTS], numba.carray(pointer((given[IDS],)), given[ROWS], np.int64)
     places_at = FIELDS + given[THREADS] * LINE // 8
     chosen_at, starts_at = places_at + rows, places_at + 2 * rows
-    table_at = starts_at + experts + 1
+    remainders_at = starts_at + experts + 1
+    table_at = remainders_at + rows * REMAINDER_BYTES // 8
     for row in range(rows if given[IDS] else 0):
         if not 0 <= ids[row] < experts:
             return NO_EXPERT
@@ -127,6 +126,7 @@ def run(address: int) -> int:
         work[starts_at + work[chosen_at + row]] += 1
 
     work[RECORDS], work[PLACES], work[BATCH_TABLE] = job + 8 * length, job + 8 * places_at, job + 8 * table_at
+    work[REMAINDERS] = job + 8 * remainders_at
     work[THREADS] = 1 if rows * work[SPANS] < SERIAL_SPANS else given[THREADS]
     parallel_for((work[POOL], work[THREADS], work[ROUNDER], job))
     work[THREADS] = min(given[THREADS], work[BATCHES] * work[ALL_BLOCKS])

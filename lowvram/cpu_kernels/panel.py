@@ -3,6 +3,9 @@
 Multiplies set the pace, so a span takes as few as it can beside its 16 of codes. For that a group's scale and centre
 become 16-bit multiples of one unit, which is a whole fraction of its channel's step a. Scales stay exact.
 
+Where a group's dot product fits the low half of its lane, the high half carries the sum of the activations times the
+codes' offset (less one, if the low half is negative), and one multiply applies both scale and centre.
+
 A span of the panel holds, for each register of channels: 16 words of codes, each group's scale, and both centres.
 """
 
@@ -31,12 +34,6 @@ class Panel(Tile):
     def span_bytes(self) -> int:
         return ITEMS * self.channels.stop * 4
 
-    @property
-    def _paired(self) -> bool:
-        """Whether a group's dot product fits the low half of its lane. The high half then carries 8 times the sum of
-        the activations (less one, if the low half is negative), and one multiply applies both scale and centre."""
-        return self.bits == 4 and self.v.wide_nibble_sums
-
     def _item(self, item: int, channel: int) -> int:
         return (item * self.channels.stop + channel) * 4
 
@@ -48,9 +45,9 @@ class Panel(Tile):
         v, b, units, suits = self.v, self.v.builder, self.v.room(2 * WORDS), cgutils.true_bit
         for offset in range(0, WORDS, 4 * v.isa.lanes):
             ratio = b.fdiv(*(v.load(at.steps, step + offset, v.floats) for step in (WORDS, 0)))
-            ratio = b.fmul(ratio, constant(v.floats, 1 / 8)) if self._paired else ratio
+            ratio = b.fmul(ratio, constant(v.floats, 2.0 ** (1 - self.bits))) if self._short_sums else ratio
             # The largest centre, in steps a. Either form keeps a span's sum within 32 bits.
-            terms = (256.0, 1000.0) if self._paired else (128.0, 256.0 * 2 ** (self.bits - 1))
+            terms = (256.0, 1000.0) if self._short_sums else (128.0, 256.0 * 2 ** (self.bits - 1))
             largest = v.fma(ratio, *(constant(v.floats, term) for term in terms))
             count = b.sitofp(b.fptosi(b.fdiv(constant(v.floats, 32767.0), largest), v.ints), v.floats)
             v.store(count, units, offset)
@@ -102,10 +99,12 @@ class Panel(Tile):
                 m = b.sitofp(v.right(v.left(entries, 16), 24), v.floats)
                 centre = b.bitcast(v.fma(m, per_b, constant(v.floats, ROUNDER)), v.ints)
                 v.store(
-                    v.pair(s, centre) if self._paired else v.as_scale(s), at.totals, self._item(SCALES + group, channel)
+                    v.pair(s, centre) if self._short_sums else v.as_scale(s),
+                    at.totals,
+                    self._item(SCALES + group, channel),
                 )
                 centres.append(b.sub(centre, v.left(s, self.bits - 1)))
-            if not self._paired:
+            if not self._short_sums:
                 v.store(v.pair(*centres), at.totals, self._item(CENTRES, channel))
 
     def _multiply(
@@ -139,7 +138,7 @@ class Panel(Tile):
         run = 8 if v.wide_nibble_sums else 2 ** (7 - self.bits)  # words that are summed before they must be widened
         for first in range(0, 16, run):
             starts = [
-                v.broadcast(record, PAIRED_STARTS_AT + first // 2) if self._paired else constant(v.ints, 0)
+                v.broadcast(record, PAIRED_STARTS_AT + first // 2) if self._short_sums else constant(v.ints, 0)
                 for record in records
             ]
             dots = {(row, channel): start for row, start in enumerate(starts) for channel in self.channels}
@@ -151,8 +150,8 @@ class Panel(Tile):
                         dots[row, channel] = v.add_nibble_products(dots[row, channel], codes[channel], x)
             for (row, channel), dot in dots.items():
                 s = v.load(span, self._item(SCALES + first // 8, channel), v.ints)
-                scaled[row, channel] = v.add_scaled_nibble_sums(scaled.get((row, channel)), dot, s, self._paired)
-        for row, channel in () if self._paired else scaled:
+                scaled[row, channel] = v.add_scaled_nibble_sums(scaled.get((row, channel)), dot, s, self._short_sums)
+        for row, channel in () if self._short_sums else scaled:
             centres = v.load(span, self._item(CENTRES, channel), v.ints)
             scaled[row, channel] = v.add_short_products(
                 scaled[row, channel], centres, v.broadcast(records[row], SUMS_AT)

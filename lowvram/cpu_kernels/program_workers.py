@@ -7,9 +7,10 @@ import numpy as np
 
 from lowvram.cpu_kernels import lanes
 from lowvram.cpu_kernels.attention_workers import extents_of, find
-from lowvram.cpu_kernels.intrinsics import call, on_stack, pointer
+from lowvram.cpu_kernels.intrinsics import call, on_stack, parallel_for, pointer
 from lowvram.cpu_kernels.jobs import DONE, WIDTH
 from lowvram.cpu_kernels.jobs import attention as job_fields
+from lowvram.cpu_kernels.jobs import program as fields
 from lowvram.cpu_kernels.jobs.program import (
     ADD,
     APPEND,
@@ -22,6 +23,7 @@ from lowvram.cpu_kernels.jobs.program import (
     LOOK_UP,
     MAXIMUM,
     MULTIPLY,
+    PITCHES,
     ROW,
     RSQRT,
     SIGMOID,
@@ -167,26 +169,54 @@ def _append(job: Any, field: int, source: int, width: int) -> None:
                 lanes.store_float16(at, x)
 
 
-def run(address: int, count: int) -> int:
-    table, spare = numba.carray(pointer((address,)), (count, ROW), np.int64), _vector_on_stack(())
-    for index in range(count):
-        r = table[index]
+@inlined
+def _table(job: Any) -> Any:
+    return numba.carray(pointer((job[fields.TABLE],)), (job[fields.COUNT], ROW), np.int64)
+
+
+@inlined
+def _moved(row: Any, argument: int, token: int, thread: int) -> int:
+    pitch = row[PITCHES + argument]
+    return row[1 + argument] + pitch * (token if pitch > 0 else -thread)
+
+
+def work(begin: int, end: int, address: int) -> None:
+    """A token goes through all rows up to the next kernel, so that what lies between them stays in the cache."""
+    job, spare = numba.carray(pointer((address,)), fields.FIELDS, np.int64), _vector_on_stack(())
+    table, tokens, threads = _table(job), job[fields.TOKENS], job[fields.THREADS]
+    for token in range(tokens * begin // threads, tokens * end // threads):
+        for index in range(job[fields.FIRST], job[fields.END]):
+            r = table[index]
+            out, a, b = _moved(r, 0, token, begin), _moved(r, 1, token, begin), _moved(r, 2, token, begin)
+            if r[0] == LOOK_UP:
+                _look_up(out, a, r[3], r[4], r[5], r[6], r[7], r[8])
+            elif r[0] == TOP:
+                _top(out, a, b, r[4], r[5], r[6])
+            else:
+                for i in range(r[4]):
+                    for j in range(r[5]):
+                        for k in range(r[6]):
+                            to, x = out + i * r[8] + j * r[9] + k * r[10], a + i * r[12] + j * r[13] + k * r[14]
+                            _line(r, to, x, b + i * r[16] + j * r[17] + k * r[18], spare)
+
+
+def run(address: int) -> int:
+    job, index = numba.carray(pointer((address,)), fields.FIELDS, np.int64), 0
+    table = _table(job)
+    while index < len(table):
+        r, index = table[index], index + 1
         if r[0] == CALL:
             status = call((r[1], r[2]))
             if status != DONE:
                 return status
-        elif r[0] == LOOK_UP:
-            _look_up(r[1], r[2], r[3], r[4], r[5], r[6], r[7], r[8])
-        elif r[0] == TOP:
-            _top(r[1], r[2], r[3], r[4], r[5], r[6])
         elif r[0] == APPEND:
-            job = numba.carray(pointer((r[1],)), job_fields.FIELDS, np.int64)
-            _append(job, KEYS, r[2], job[job_fields.KEY_WIDTH])
-            _append(job, VALUES, r[3], job[job_fields.VALUE_WIDTH])
+            cache = numba.carray(pointer((r[1],)), job_fields.FIELDS, np.int64)
+            _append(cache, KEYS, r[2], cache[job_fields.KEY_WIDTH])
+            _append(cache, VALUES, r[3], cache[job_fields.VALUE_WIDTH])
         else:
-            for i in range(r[4]):
-                for j in range(r[5]):
-                    for k in range(r[6]):
-                        out, a = r[1] + i * r[8] + j * r[9] + k * r[10], r[2] + i * r[12] + j * r[13] + k * r[14]
-                        _line(r, out, a, r[3] + i * r[16] + j * r[17] + k * r[18], spare)
+            job[fields.FIRST] = index - 1
+            while index < len(table) and table[index, 0] < CALL:
+                index += 1
+            job[fields.END] = index
+            parallel_for((job[fields.POOL], job[fields.THREADS], job[fields.WORKER], address))
     return DONE

@@ -1,6 +1,6 @@
 """Causal attention of many queries over a cache, in numba.
 
-A task is 64 queries of one head. A lane is a query, so that the softmax never crosses lanes; every scratch array but
+The queries lie as the results do, token by token. A task is 64 queries of one head. A lane is a query, so that the softmax never crosses lanes; every scratch array but
 the keys and values is [something][64 queries].
 """
 
@@ -99,7 +99,7 @@ def work(thread: int, _end: int, address: int) -> None:
         first, line = (tiles - 1 - task % tiles) * ROWS, extents_of(job)[sequence]
         rows, position = min(ROWS, queries - first), line[COUNT] - queries + first
         for row in range(ROWS):
-            source = job[at.QUERY] + 4 * key_width * (task // tiles * queries + first + min(row, rows - 1))
+            source = job[at.QUERY] + 4 * key_width * ((sequence * queries + first + min(row, rows - 1)) * heads + head)
             for channel in range(key_width):
                 write(q + channel * LINE + 4 * row, read(source + 4 * channel) * scale)
             write(state + 4 * row, position + row)

@@ -172,6 +172,11 @@ class Tile:
         """Whether sums can start from what takes the codes' offset away."""
         return self.bits == 4 or self.v.wide_nibble_sums
 
+    @property
+    def _short_sums(self) -> bool:
+        """Whether a group's dot product is one sum that fits the low half of its lane."""
+        return self.stored_bits == self.bits <= 5 and self.v.wide_nibble_sums
+
     def _add_group(self, at: Strip, group: int, scaled: Cells) -> None:
         """Adds s times the sum of code * x over 32 k."""
         v, zero = self.v, constant(self.v.ints, 0)
@@ -192,7 +197,7 @@ class Tile:
                         dots[row, channel] = v.add_nibble_products(dots[row, channel], codes[nibble], x)
             for (row, channel), dot in dots.items():
                 s = self._scale(at, group, channel)
-                scaled[row, channel] = v.add_scaled_nibble_sums(scaled.get((row, channel)), dot, s, self.bits == 4)
+                scaled[row, channel] = v.add_scaled_nibble_sums(scaled.get((row, channel)), dot, s, self._short_sums)
 
     def _strip_grid(self, at: Strip) -> None:
         """Both groups are scaled by s and added as integers, so that floats are touched once in 64 k."""

@@ -174,7 +174,7 @@ class Vectors:
     def add_scaled_nibble_sums(self, total: ir.Value | None, sums: ir.Value, scale: ir.Value, short: bool) -> ir.Value:
         """In each lane, total plus a result of `add_nibble_products` times a scale.
 
-        `short`: whether a wide sum fits its low half, as int4's does with its offset. A scale's high half is zero.
+        `short`: whether a wide sum fits its low half, with the codes' offset taken away. A scale's high half is zero.
         """
         if short or not self.wide_nibble_sums:
             return self.add_short_products(total, sums, scale)

@@ -66,13 +66,16 @@ def attend(
     if mask is None and causal and queries > 1:  # which is what no mask means to transformers
         mask = Mask(Rule(), len(query), queries, key.shape[2], query.device)
     if tape := recording.get():
-        return tape.attending(_attend, query, key, value, mask, *vars(scoring).values())
-    return _attend(query, key, value, mask, *vars(scoring).values(), keep_weights=bool(given.get("output_attentions")))
+        return tape.attending(attend_to, query, key, value, mask, *vars(scoring).values())
+    return attend_to(
+        query, key, value, mask, *vars(scoring).values(), keep_weights=bool(given.get("output_attentions"))
+    )
 
 
-def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *how: Any, keep_weights: bool = False
+def attend_to(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *how: Any, keep_weights: bool = False, room: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
+    """`how` are the fields of a Scoring. The result may be written to `room`."""
     scoring, queries = Scoring(*how), query.shape[2]
     usual = scoring.bias is None and not (scoring.dropout or keep_weights or query.requires_grad)
     if usual and isinstance(key, Stored) and isinstance(value, Stored):
@@ -81,7 +84,7 @@ def _attend(
         plain = not scoring.cap and scoring.sinks is None and query.device == key.store.floats.device
         kernel = backend(query.device).attend_causally
         if kernel and plain and _is_causal(mask, queries, key.shape[2]) and not tracing(query):
-            return on_kernel(kernel, query, key.store, value.store, key.first, None, scoring.scale, 0.0, None), None
+            return on_kernel(kernel, query, key.store, value.store, key.first, None, scoring.scale, room), None
     return attention_tiles.attend(query, key, value, mask, scoring, keep_weights)
 
 

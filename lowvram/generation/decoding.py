@@ -21,6 +21,7 @@ from lowvram.weights.backends import backend
 
 MODES = ("drafted", "replayed", "eager")
 REPLAY_FROM_STEPS = 24  # recording costs about as much as this many replayed steps save
+REPLAY_FROM_TOKENS = 256  # or as a prompt of this many does
 
 
 def chosen_mode() -> str:
@@ -89,6 +90,12 @@ class Decoding:
         if chosen_mode() != "drafted" or len(prompt) > 1 or model.config.is_encoder_decoder:
             return Decoder(library, None)
         return Decoder(library, Drafter(prompt[0].tolist(), self._drafts, longest))
+
+    def for_prompt(self, model: Any, prompt: torch.Tensor, decoder: Decoder | None) -> Library | None:
+        """Where the steps will be recorded anyway, or the prompt alone repays that. Earlier calls play no part."""
+        if self._plan.split or model.device.type != "cpu" or model.config.is_encoder_decoder:
+            return None
+        return decoder.library if decoder else self.library(model) if prompt.numel() >= REPLAY_FROM_TOKENS else None
 
     @cached_property
     def _drafts(self) -> dict[int, Callable[[int], float]]:

@@ -37,7 +37,7 @@ def can_chunk(model: Any, inputs: dict[str, Any], cache: Any) -> bool:
     return all(divides(name, value) for name, value in inputs.items())
 
 
-def _chunk(inputs: dict[str, Any], start: int, stop: int, length: int) -> dict[str, Any]:
+def chunk_of(inputs: dict[str, Any], start: int, stop: int, length: int) -> dict[str, Any]:
     chunk = dict(inputs)
     for name, value in inputs.items():
         if not isinstance(value, Tensor):
@@ -87,7 +87,7 @@ def feed_all_but_last(model: Any, inputs: dict[str, Any], cache: Any, length: in
     end = int(cache.get_seq_length()) + length - 1 if positions is None else int(positions.max())
     with _rotating_as_for(model, end):
         for start in range(0, last, size):
-            model.forward(**_chunk(inputs, start, min(start + size, last), length) | {"logits_to_keep": 1})
+            model.forward(**chunk_of(inputs, start, min(start + size, last), length) | {"logits_to_keep": 1})
             for layer in our_layers(cache):
                 layer.forget()
-    return _chunk(inputs, max(0, last), length, length)
+    return chunk_of(inputs, max(0, last), length, length)

@@ -17,6 +17,7 @@ from lowvram.loading.placement import moved
 from lowvram.planning.footprint import Footprint
 from lowvram.planning.plan import Plan
 from lowvram.planning.tracing import cache_argument
+from lowvram.replay.decoder import Reader
 from lowvram.replay.nodes import UnsuitedError
 from lowvram.weights.backends import forced_backend
 
@@ -84,9 +85,14 @@ class Runtime:
         self, model: Any, ids: Tensor, config: Any, arguments: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
         """In place of `_prefill`."""
-        output, cache = type(model)._prefill(model, ids, config, arguments, *args, **kwargs), _cache_in(arguments)
-        if DECODER in arguments and (settings := settings_of(cache)) and _cache_in(output) is cache:
-            arguments[DECODER] = self.decoding.decoder(model, config, ids, settings.tokens)
+        cache, decoder = _cache_in(arguments), None
+        if DECODER in arguments and (settings := settings_of(cache)):
+            decoder = self.decoding.decoder(model, config, ids, settings.tokens)
+            if self.chunked and (library := self.decoding.for_prompt(model, ids, decoder)):
+                arguments[DECODER] = Reader(library, self._chunk_for)
+        output = type(model)._prefill(model, ids, config, arguments, *args, **kwargs)
+        if DECODER in arguments:
+            arguments[DECODER] = decoder if _cache_in(output) is cache else None
         return output
 
     def processors(self, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -133,10 +139,15 @@ class Runtime:
         settings = settings_of(cache)
         if settings is None or (settings.checked and not divisible):
             return args, inputs
-        cached = cached_tokens(cache)
+        size = self._chunk_for(cache, batch, length, divisible)
+        return args, prefill.feed_all_but_last(model, inputs, cache, length, size) if size < length else inputs
+
+    def _chunk_for(self, cache: Any, batch: int, length: int, divisible: bool = True) -> int:
+        settings, cached = settings_of(cache), cached_tokens(cache)
+        assert settings
         size = self.room.chunk_for(batch, length, max(settings.tokens, cached + length), cached, divisible)
         settings.checked = True
-        return args, prefill.feed_all_but_last(model, inputs, cache, length, size) if size < length else inputs
+        return size
 
     def before_encoder(self, _encoder: Any, _args: tuple, inputs: dict[str, Any]) -> None:
         if not torch.is_grad_enabled() and (shape := prefill.prompt_shape(inputs)):

@@ -1,5 +1,6 @@
-"""Takes over the decoding steps of one `generate` call."""
+"""Takes over the prompt and the decoding steps of one `generate` call."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from lowvram.errors import warn
 from lowvram.generation.cache import cached_tokens, our_layers, settings_of
+from lowvram.generation.prefill import can_chunk, chunk_of
 from lowvram.replay.drafting import Drafter
 from lowvram.replay.learning import Learned, Step
 from lowvram.replay.library import Library
@@ -23,17 +25,9 @@ def as_step(model: Any, inputs: dict[str, Any], cache: Any) -> Step:
     return Step(tokens, inputs.get(mask_name), cache, (mask_name, cache_name), others)
 
 
-def is_lasting(step: Step) -> bool:
-    """Whether a program for it would hold nothing that belongs to one call, as an encoder's output does."""
-    return all(
-        isinstance(value, int | float | str | None) or (type(value) is dict and not value)
-        for value in step.others.values()
-    )
-
-
 class Decoder:
     def __init__(self, library: Library, drafter: Drafter | None) -> None:
-        self._library, self.drafter = library, drafter
+        self.library, self.drafter = library, drafter
         self._usual: Learned | None = None
         self._drafting: dict[int, Learned] = {}  # by rows
         self._padded = self._failed = False
@@ -51,14 +45,14 @@ class Decoder:
             if step.mask is not None and (not isinstance(step.mask, Tensor) or step.mask.dim() != 2):
                 raise UnsuitedError("it is given a mask of its own")
             self._padded = step.mask is not None and not step.mask.all()  # new tokens are never padding
-            self._library = self._library if is_lasting(step) else Library(None)
+            self.library = self.library if step.is_lasting else Library(None)
         step = step if self._padded else step._replace(mask=None)
-        usual = self._usual = self._usual or self._library.find(model, step)
+        usual = self._usual = self._usual or self.library.find(model, step)
         if step.rows > 1 or self._padded or not usual.program.rowwise:
             self.drafter = None
         logits = self._drafted(model, step, self.drafter) if self.drafter else None
         if logits is None:
-            logits = self._library.run(usual, step, [cache])
+            logits = self.library.run(usual, step, [cache])
         self._failed = False
         return usual.output(logits=logits, **{usual.cache_key: cache})
 
@@ -72,19 +66,53 @@ class Decoder:
                 layer.begin_token()
                 layer.end_token()
             return self._ahead.pop(0)[1]
-        self._ahead, draft = [], drafter.draft()
-        if not (draft := draft and drafter.draft(min(layer.spare for layer in layers if layer.stores))):
+        room = (layer.spare for layer in layers if layer.stores)
+        self._ahead, draft = [], drafter.draft(min(room, default=0)) if drafter.has_guess else []
+        if not draft:
             return None
         ids = step.tokens["input_ids"].new_tensor([token, *draft])[:, None]
         ahead = torch.arange(len(ids), device=ids.device)[:, None]
         tokens = {name: given + ahead * ("position" in name) for name, given in step.tokens.items()}
         step = step._replace(tokens=tokens | {"input_ids": ids})
         try:
-            self._drafting[len(ids)] = self._drafting.get(len(ids)) or self._library.find(model, step)
+            self._drafting[len(ids)] = self._drafting.get(len(ids)) or self.library.find(model, step)
         except UnsuitedError as error:
             self.drafter = None
             warn(f"No tokens are drafted from the prompt, since {error}.")
             return None
-        first, *later = self._library.run(self._drafting[len(ids)], step, [step.cache], drafted=True).split(1)
+        first, *later = self.library.run(self._drafting[len(ids)], step, [step.cache], drafted=True).split(1)
         self._ahead = list(zip(draft, later, strict=True))
         return first
+
+
+class Reader:
+    """Takes over the prompt of one `generate` call."""
+
+    def __init__(self, library: Library, chunk_for: Callable[..., int]) -> None:
+        """From a cache, the rows and their length, `chunk_for` gives the tokens of each row to read at once."""
+        self._library, self._chunk_for = library, chunk_for
+
+    def step(self, model: Any, inputs: dict[str, Any], cache: Any) -> Any:
+        """As `Decoder.step`. It is None for a prompt that the model's own code must read."""
+        ids = inputs.get("input_ids")
+        if ids is None or ids.shape[-1] < 2 or inputs.get("logits_to_keep") != 1 or not can_chunk(model, inputs, cache):
+            return None
+        size, length, step = self._chunk_for(cache, *ids.shape), ids.shape[1], as_step(model, inputs, cache)
+        step = step._replace(mask=None) if step.mask is None or step.mask.all() else step
+        if not _is_whole(step, length) or not (learned := self._library.find_stretchy(model, step)):
+            return None
+        from lowvram.replay.reading import Part, Reading  # which needs llvmlite
+
+        reading, size = Reading(learned.program.stretchy), -(-length // -(-length // size))  # in even chunks
+        for start in range(0, length, size):
+            part = as_step(model, chunk_of(inputs, start, min(start + size, length), length), cache)
+            logits = reading.read(
+                [Part(part.tokens, cache, None if step.mask is None else part.mask)], start + size >= length
+            )
+        return learned.output(logits=logits, **{learned.cache_key: cache})
+
+
+def _is_whole(step: Step, length: int) -> bool:
+    """Whether it has an entry for each token, and a mask for the cached ones too."""
+    covered = step.mask is None or step.mask.shape[1] == cached_tokens(step.cache) + length
+    return covered and all(given.dim() > 1 and given.shape[-1] == length for given in step.tokens.values())

@@ -58,6 +58,10 @@ class Drafter:
             gain += chance
         return gain
 
+    @property
+    def has_guess(self) -> bool:
+        return self._matched > 0
+
     def draft(self, room: int = 2**31) -> list[int]:
         """The tokens to try after the last one heard, or none. With that one, they are at most `room`."""
         length = len(self._tokens)

@@ -71,6 +71,11 @@ def _small_product(out: Tensor, a: Tensor, b: Tensor) -> list[Loop] | None:
     return [Loop(kinds.DOT, out[..., None].expand(-1, -1, len(b)), a[:, None], b.T)] if suits else None
 
 
+def _small_biased_product(out: Tensor, bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> list[Loop] | None:
+    product = None if factors else _small_product(out, a, b)
+    return product and [*product, Loop(kinds.ADD, out, out, bias)]
+
+
 def _cat(out: Tensor, parts: tuple[Tensor, ...], dim: int = 0) -> list[Loop] | None:
     if any(part.dim() != out.dim() for part in parts):
         return None
@@ -96,6 +101,7 @@ LOOPS: dict[Any, Callable[..., list[Loop] | None]] = {
     aten.sum.dim_IntList: _sum,
     aten._softmax.default: _softmax,
     aten.mm.default: _small_product,
+    aten.addmm.default: _small_biased_product,
     aten.cat.default: _cat,
 }
 

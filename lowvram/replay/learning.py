@@ -40,8 +40,23 @@ class Step(NamedTuple):
     def rows(self) -> int:
         return max(tensor.shape[-2] for tensor in self.tokens.values())
 
+    @property
+    def single(self) -> "Step":
+        """For the last token of its first row."""
+        return self._replace(tokens={name: tensor[..., :1, -1:] for name, tensor in self.tokens.items()})
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether a program for it would hold nothing that belongs to one call, as an encoder's output does."""
+        return all(
+            isinstance(value, int | float | str | None) or (type(value) is dict and not value)
+            for value in self.others.values()
+        )
+
     def moved(self, ahead: int) -> "Step":
-        return self._replace(tokens={k: v + ahead if "position" in k else v.clone() for k, v in self.tokens.items()})
+        return self._replace(
+            tokens={k: (v + ahead).clamp_min(0) if "position" in k else v.clone() for k, v in self.tokens.items()}
+        )
 
     @property
     def arguments(self) -> dict[str, Any]:

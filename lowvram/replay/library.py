@@ -13,11 +13,11 @@ from transformers import PreTrainedConfig
 
 from lowvram.bound import Bound
 from lowvram.errors import LowVramError, first_line
-from lowvram.generation.cache import decoder_cache, our_layers, settings_of
+from lowvram.generation.cache import cached_tokens, decoder_cache, our_layers, settings_of
 from lowvram.replay.learning import Learned, Step, learn
 from lowvram.replay.nodes import UnsuitedError
 from lowvram.replay.program import Arenas
-from lowvram.replay.states import state_facts
+from lowvram.replay.states import rehearsal, state_facts
 from lowvram.weights.backends import forced_backend
 
 MOST_PROGRAMS = 20
@@ -73,11 +73,33 @@ class Library:
     def __init__(self, stamped: list[Any] | None) -> None:
         self.stamp = stamped
         self._programs: OrderedDict[Any, Learned | str] = OrderedDict()  # or why there can be none
-        self._arenas = Arenas()
+        self._arenas, self._seeds = Arenas(), dict[Any, Any]()
         self._lock = threading.RLock()  # over the arenas
 
     def find(self, model: Any, step: Step) -> Learned:
         """Raises UnsuitedError."""
+        return (step.rows > 1 and self.find_stretchy(model, step)) or self._find(model, step)
+
+    def find_stretchy(self, model: Any, step: Step) -> Learned | None:
+        """The program of one token, if it serves any number of them. The cache may be empty."""
+        layers = decoder_cache(step.cache).layers
+        if model.lowvram_runtime.plan.split or not step.is_lasting or len(our_layers(step.cache)) < len(layers):
+            return None
+        single = step.single if cached_tokens(step.cache) else self._seeded(model, step.single)
+        return found if (found := self._find(model, single)).program.stretchy else None
+
+    def _seeded(self, model: Any, step: Step) -> Step:
+        """With a cache of the same kind that holds a token, which a rehearsal needs."""
+        settings = settings_of(step.cache)
+        assert settings
+        key = settings.int8, settings.narrow_dtype, settings.lazy, *(layer.window for layer in our_layers(step.cache))
+        with self._lock:
+            if key not in self._seeds:
+                model.forward(**step._replace(cache=(seed := rehearsal(step.cache, 1)), mask=None).arguments)
+                self._seeds[key] = seed
+            return step._replace(cache=self._seeds[key])
+
+    def _find(self, model: Any, step: Step) -> Learned:
         settings, layers = settings_of(step.cache), decoder_cache(step.cache).layers
         assert settings
         shapes = [(name, tensor.shape, tensor.dtype) for name, tensor in step.tokens.items()]

@@ -40,7 +40,8 @@ def _and_copy(operation: Any, args: tuple, kwargs: dict[str, Any], results: tupl
 
 class Lowering:
     def __init__(self, device: torch.device, layers: list[Any], extents: Extents | None, graphs: Graphs) -> None:
-        self.device, self._extents, self._spares = device, extents, dict[Any, Tensor]()
+        self.device, self._extents = device, extents
+        self.spares, self._numbers = dict[Any, Tensor](), dict[str, Tensor]()
         self.kept: list[Any] = []  # all else that steps hold only the address of
         self.stores: list[Any] = [getattr(layer, "stores", None) for layer in layers]  # which show the cache's kind
         self._first_graphs = graphs
@@ -82,15 +83,22 @@ class Lowering:
         self.kept.append(steps)
         return [graph.replay]
 
+    def stretchy(self, recording: n.Recording, lowered: list[Any], starts: dict[int, int]) -> Any:
+        """One token's steps as a `stretching.Stretchy`, where they can be run for many."""
+        return None
+
     def extents(self, layer: n.CacheLayer) -> Tensor:
         assert self._extents
         return self._extents.of(layer)
 
     def spare(self, purpose: str, *shape: int, width: int = 0, dtype: torch.dtype = torch.float32) -> Tensor:
         """Zeros, of which the first `width` channels get written."""
-        if (key := (purpose, shape, width, dtype)) not in self._spares:
-            self._spares[key] = torch.zeros(shape, dtype=dtype, device=self.device)
-        return self._spares[key]
+        if (key := (purpose, shape, width, dtype)) not in self.spares:
+            self.spares[key] = torch.zeros(shape, dtype=dtype, device=self.device)
+        return self.spares[key]
+
+    def number(self, value: float) -> Tensor:
+        return self._numbers.setdefault(repr(value), torch.tensor(value, dtype=torch.float32, device=self.device))
 
     def copy(self, target: Tensor, source: Tensor) -> list[Any]:
         return [partial(target.copy_, source)]

@@ -60,6 +60,9 @@ class Extents:
             torch.zeros(len(layers), rows, extents.LINE, dtype=torch.int64, device=device),
         )
 
+    def resized(self, rows: int) -> "Extents":
+        return Extents(self._table.device, self._layers, rows)
+
     def of(self, layer: n.CacheLayer) -> Tensor:
         return self._table[self._layers.index(layer.index)]
 

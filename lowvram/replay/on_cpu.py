@@ -1,5 +1,7 @@
 """A step's operations as rows of a table for the CPU kernels. torch runs those that have none, between two tables."""
 
+import math
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -11,15 +13,19 @@ from torch import Tensor
 from lowvram.cpu_kernels import attention, matmul
 from lowvram.cpu_kernels.compiled import compiled
 from lowvram.cpu_kernels.jobs import program as kinds
+from lowvram.cpu_kernels.program import as_table, runner
 from lowvram.replay import nodes as n
 from lowvram.replay.elementwise import FEW_TERMS, LOOPS, Loop, as_row
 from lowvram.replay.fusion import CPU_PASSES, PRODUCT, fused
 from lowvram.replay.lowering import Call, Lowering
+from lowvram.replay.stretching import KernelRow, Stretchy
 from lowvram.weights.packed import Packed, padded
 from lowvram.weights.tensor import PackedTensor
 
 aten = torch.ops.aten
 
+_PRODUCTS = (torch.ops.lowvram.linear.default, torch.ops.lowvram.experts.default)
+_KERNELS = (*_PRODUCTS, PRODUCT, n.APPEND, n.ATTEND)
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -55,11 +61,30 @@ def _top(
     ]
 
 
+def _with_whole_operands(recording: n.Recording, device: torch.device) -> n.Recording:
+    """What a kernel reads gets a buffer of its own, so that a stretched step has all its tokens' in one run."""
+    sizes, nodes = list(recording.sizes), []
+
+    def whole(view: Any) -> Any:
+        if type(view) is not n.View or view.device != device or n.grows(view):
+            return view
+        if (size := math.prod(view.shape) * view.dtype.itemsize) == sizes[view.buffer]:
+            return view
+        copy = replace(view, buffer=len(sizes), offset=0, strides=torch.empty(view.shape, device="meta").stride())
+        sizes.append(size)
+        nodes.append(n.Node(aten.clone.default, (view,), {}, (copy,)))
+        return copy
+
+    for node in recording.nodes:
+        nodes.append(n.Node(node[0], *n.substituted(node[1:3], whole), node[3]) if node[0] in _KERNELS else node)
+    return replace(recording, nodes=nodes, sizes=sizes)
+
+
 class OnCpu(Lowering):
     """A step is a row, as a list of integers, or a call."""
 
     def rewritten(self, recording: n.Recording) -> n.Recording:
-        return fused(recording, self.device, CPU_PASSES)
+        return _with_whole_operands(fused(recording, self.device, CPU_PASSES), self.device)
 
     def steps(self, node: n.Node) -> list[Any]:
         operation, args, kwargs, results = node
@@ -71,7 +96,7 @@ class OnCpu(Lowering):
             parts = [(Packed(*weight), bias, out) for (weight, bias, _), out in zip(args[1:], results, strict=True)]
             return self._product(args[0], kwargs.get("ids"), parts)
         rows: list[Any] = [None]
-        if operation in (torch.ops.lowvram.linear.default, torch.ops.lowvram.experts.default):
+        if operation in _PRODUCTS:
             weight, last = Packed(*args[1:7]), args[7] if len(args) > 7 else None
             ids, bias = (last, None) if len(weight.shape) == 3 else (None, last)
             if args[0].dtype != torch.float64 and (ids is None or _is_plain(ids, torch.int64)):
@@ -90,11 +115,16 @@ class OnCpu(Lowering):
         calls: list[Call] = []
         for native, group in groupby(steps, lambda step: isinstance(step, list)):
             if native:
-                self.kept.append(table := torch.tensor([[*row, *[0] * (kinds.ROW - len(row))] for row in group]))
-                calls.append(partial(compiled("program").run, table.data_ptr(), len(table)))
+                calls.append(runner(as_table(list(group))))
             else:
                 calls.extend(group)
         return calls
+
+    def stretchy(self, recording: n.Recording, lowered: list[Any], starts: dict[int, int]) -> Stretchy | None:
+        try:
+            return Stretchy(recording, lowered, starts, list(self.spares.values()))
+        except n.UnsuitedError:
+            return None
 
     def copy(self, target: Tensor, source: Tensor) -> list[Any]:
         rows = self._rows(Loop(kinds.COPY, target, source)) if target.dtype == source.dtype == torch.float32 else [None]
@@ -104,13 +134,13 @@ class OnCpu(Lowering):
         def operand(value: Tensor | float | None, a: Tensor) -> Tensor:
             if value is None:
                 return self.spare("reductions", *a.shape[:-1], 1).expand(a.shape)
-            return value if isinstance(value, Tensor) else self.spare(f"the number {value}").fill_(value)
+            return value if isinstance(value, Tensor) else self.number(value)
 
         return [as_row(kind, [operand(out, a), a, operand(b, a)]) for kind, out, a, b in loops if a.numel()]
 
-    def _call(self, kernel: str, job: np.ndarray) -> list[int]:
+    def _call(self, kernel: str, job: np.ndarray, node: n.Node | None = None) -> KernelRow:
         self.kept.append(job)
-        return [kinds.CALL, compiled(kernel).addresses["run"], job.ctypes.data]
+        return KernelRow([kinds.CALL, compiled(kernel).addresses["run"], job.ctypes.data], job, node)
 
     def _product(self, x: Tensor, ids: Tensor | None, parts: list[tuple[Packed, Tensor | None, Tensor]]) -> list[Any]:
         """Each part is a weight, its bias and its result."""
@@ -132,10 +162,12 @@ class OnCpu(Lowering):
         k, copy_k = self.dense("keys", keys, key_width, torch.float32)
         v, copy_v = self.dense("values", values, value_width, torch.float32)
         self.kept.append(job := self._job(layer, k, v, 0, 0, None))
-        return [*copy_k, *copy_v, [kinds.APPEND, job.ctypes.data, k.data_ptr(), v.data_ptr()]]
+        node = n.Node(n.APPEND, (layer, k[..., : keys.shape[-1]], v[..., : values.shape[-1]]), {}, ())
+        return [*copy_k, *copy_v, KernelRow([kinds.APPEND, job.ctypes.data, k.data_ptr(), v.data_ptr()], job, node)]
 
     def _attend(
         self, out: Tensor, layer: n.CacheLayer, query: Tensor, scale: float, cap: float, sinks: Tensor | None
     ) -> list[Any]:
         (q, sinks, y), before, after = self.for_attention(layer, query, sinks, out, torch.float32)
-        return [*before, self._call("attention", self._job(layer, q, y, scale, cap, sinks)), *after]
+        node = n.Node(n.ATTEND, (layer, q[..., : query.shape[-1]], scale, cap, sinks), {}, (y[..., : out.shape[-1]],))
+        return [*before, self._call("attention", self._job(layer, q, y, scale, cap, sinks), node), *after]

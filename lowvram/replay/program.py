@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -19,6 +19,9 @@ from lowvram.replay.lowering import Graphs, Lowering, lowering_for
 from lowvram.replay.native import Extents, with_native_attention
 from lowvram.replay.states import state_tensors
 from lowvram.weights.packed import padded
+
+if TYPE_CHECKING:  # it needs llvmlite
+    from lowvram.replay.stretching import Stretch, Stretchy
 
 
 class Arenas(dict[torch.device, Tensor]):
@@ -119,6 +122,7 @@ class Program:
         # Whether each row may be a sequence, or a drafted token, of its own.
         self.rowwise = not recording.states
         steps: list[tuple[Lowering | None, Any]] = []
+        lowered = []
         for index, named in enumerate(recording.nodes):
             node = n.Node(named.operation, *n.substituted(named[1:], moment.fixed))
             held = list(n.leaves(node[1:]))
@@ -130,7 +134,19 @@ class Program:
             elif len(places) > 1 or not (lowering := lowerings[places.pop()]).can_link(node):
                 steps.append((None, Lowering.by_torch(node)))
             else:
-                steps += [(lowering, step) for step in lowering.steps(node)]
+                lowered.append((named, node, own := lowering.steps(node)))
+                steps += [(lowering, step) for step in own]
+        self.stretchy: Stretchy | None = None
+        self._stretch: Stretch | None = None  # for the last number of rows
+        if (
+            len(lowerings) == self.rows == 1
+            and self.rowwise
+            and not self._mask
+            and len(lowered) == len(recording.nodes)
+        ):
+            ((device, lowering),) = lowerings.items()
+            starts = {buffer: arenas[device].data_ptr() + offset for buffer, offset in offsets.items()}
+            self.stretchy = lowering.stretchy(recording, lowered, starts) if native else None
         self._lowerings = lowerings  # tables and graphs hold only addresses
         for one in lowerings.values():
             one.stores = []
@@ -142,12 +158,20 @@ class Program:
             found = [step for _, step in run]
             self.calls += linker.link(found) if linker else found
 
+    def _stretched(self, stretchy: "Stretchy", rows: int) -> "Stretch":
+        if not self._stretch or self._stretch.tokens != rows:
+            self._stretch, (extents,) = None, self._extents.values()
+            self._stretch = stretchy.for_steps(rows, extents.resized(rows))
+        return self._stretch
+
     def run(self, inputs: dict[str, Any], caches: Sequence[Any], mask: Tensor | None, drafted: bool = False) -> Tensor:
         """Adds a token to each sequence, and returns the logits of all rows. `mask` is None without padding.
 
         `drafted`: the rows are one sequence's next tokens. All are written to its cache, and the first is counted.
         """
         moment, layers = self._moment, [decoder_cache(cache).layers for cache in caches]
+        if self.stretchy and (rows := max(given.shape[-2] for given in inputs.values())) > 1:
+            return self._stretched(self.stretchy, rows).step(inputs, layers, mask, drafted)
         for name, buffer in self._inputs.items():
             buffer.copy_(inputs[name])
         states = state_tensors(layers[0]) if self._states else []

@@ -107,7 +107,7 @@ def test_a_step_that_cannot_be_replayed_stays_in_python_and_says_so(saved, repla
     model.model.norm.forward = lambda x: steps.append(1) or meddle(usual(x), steps)
     with pytest.warns(LowVramWarning, match=reason):
         model.generate(**prompt(1), **STEPS)
-    assert (len(steps), len(replays)) == (40 + rehearsed, 0)
+    assert (len(steps), len(replays)) == (41 + rehearsed, 0)
 
 
 def test_a_wrong_kernel_is_caught_by_the_check(saved, monkeypatch):

@@ -7,5 +7,5 @@ It may have several parts, which are weights of one format that multiply the sam
 POOL, ROUNDER, MULTIPLIER, TILE, THREADS, BITS, X, ROWS, SPANS, IDS, EXPERTS, REPEATS, ALL_BLOCKS, PARTS = range(14)
 CODES, SCALES, STEPS, OUT, BLOCKS, PART = range(6)  # of each part, from PARTS on
 MOST_PARTS = 3
-RECORDS, PLACES, BATCHES, BATCH_TABLE = range(PARTS + MOST_PARTS * PART, PARTS + MOST_PARTS * PART + 4)
+RECORDS, PLACES, BATCHES, BATCH_TABLE, REMAINDERS = range(PARTS + MOST_PARTS * PART, PARTS + MOST_PARTS * PART + 5)
 FIELDS = 40  # after which each thread has a cache line, for the count of tasks taken from its share

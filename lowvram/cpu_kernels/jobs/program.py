@@ -1,10 +1,16 @@
-"""A table of operations.
+"""A table of operations, and the job that runs part of it for some tokens.
 
 A row is a kind and its arguments. An elementwise row has the addresses of the result and of two operands, the counts of
 four nested loops, and then each tensor's four strides in bytes.
+
+Rows of the kinds before CALL are run for each token. From PITCHES on, they have the bytes by which each of their first
+three arguments moves from one token to the next; or, as a negative number, from one thread to the next.
 """
 
 COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, RSQRT, SIGMOID, SILU, TANH, GELU, EXP = range(11)
 DOT, MAXIMUM = 11, 12  # of the innermost loop
-CALL, APPEND, LOOK_UP, TOP = range(13, 17)
-LOOPS, ROW = 4, 20
+LOOK_UP, TOP, CALL, APPEND = range(13, 17)
+LOOPS, PITCHES, ROW = 4, 20, 23
+
+POOL, WORKER, THREADS, TOKENS, TABLE, COUNT = range(6)
+FIRST, END, FIELDS = range(6, 9)  # the rows that the threads are at

@@ -1,0 +1,23 @@
+"""Running a table of operations: fills in a job for `program_workers.py`."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from lowvram.cpu_kernels.compiled import compiled
+from lowvram.cpu_kernels.jobs import program as fields
+from lowvram.cpu_kernels.threads import pool
+
+
+def as_table(rows: list[list[int]]) -> np.ndarray:
+    return np.array([[*row, *[0] * (fields.ROW - len(row))] for row in rows], np.int64)
+
+
+def runner(table: np.ndarray, tokens: int = 1, threads: int = 1) -> Callable[[], object]:
+    """It keeps the table alive, but not what that points to."""
+    kernels, job = compiled("program"), np.zeros(fields.FIELDS, np.int64)
+    job[: fields.FIRST] = pool(), kernels.addresses["work"], threads, tokens, table.ctypes.data, len(table)
+    call = partial(kernels.run, job.ctypes.data)
+    vars(call)["kept"] = job, table
+    return call
