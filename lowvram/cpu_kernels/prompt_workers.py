@@ -1,7 +1,7 @@
 """Causal attention of many queries over a cache, in numba.
 
-The queries lie as the results do, token by token. A task is 64 queries of one head. A lane is a query, so that the softmax never crosses lanes; every scratch array but
-the keys and values is [something][64 queries].
+The queries lie as the results do, token by token. A task is 64 queries of one head. A lane is a query, so that the
+softmax never crosses lanes; every scratch array but the keys and values is [something][64 queries].
 """
 
 from typing import Any

@@ -17,7 +17,7 @@ from lowvram.cpu_kernels.jobs.matmul import BITS, PLACES, RECORDS, REMAINDERS, S
 from lowvram.cpu_kernels.lanes import inlined, load, load_int8, read, store
 from lowvram.cpu_kernels.tile import ENTRIES, WORDS
 
-OUTLIER, MOST_OUTLIERS = 8, 2  # times that mean; in a row
+OUTLIER, MOST_OUTLIERS = 10, 2  # times that mean; in a row
 
 _record4, _record5, _record8 = map(intrinsics.record, (4, 5, 8))
 _RECORD4, _RECORD8 = RECORD_BYTES[4], RECORD_BYTES[8]

@@ -73,7 +73,13 @@ def attend(
 
 
 def attend_to(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *how: Any, keep_weights: bool = False, room: Tensor | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    *how: Any,
+    keep_weights: bool = False,
+    room: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`how` are the fields of a Scoring. The result may be written to `room`."""
     scoring, queries = Scoring(*how), query.shape[2]

@@ -1,7 +1,7 @@
-"""One decoding step for several sequences, each with a cache of its own, so that they can come and go."""
+"""One pass for several sequences, each with a cache of its own, so that they can come and go."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lowvram.generation.cache import cached_tokens, settings_of
-from lowvram.generation.guards import check_logits
+from lowvram.generation.guards import check_files, check_logits
 from lowvram.planning.tracing import cache_argument
 from lowvram.replay.learning import Step
 from lowvram.replay.library import Library
@@ -38,7 +38,7 @@ def _replayed(model: Any, library: Library, tokens: Sequence[int], caches: Seque
     single = library.find(model, _step_for(model, tokens[:1], caches[:1], 1))
     # Where a card has rows to spare, fewer shapes need a graph.
     most, exact = (CPU_ROWS, True) if model.device.type == "cpu" else (CARD_ROWS, False)
-    size, work = most if single.program.rowwise else 1, []
+    size, work = len(caches) if single.program.stretchy else most if single.program.rowwise else 1, []
     for start in range(0, len(tokens), size):
         some = caches[start : start + size]
         step = _step_for(
@@ -48,18 +48,44 @@ def _replayed(model: Any, library: Library, tokens: Sequence[int], caches: Seque
     return torch.cat([library.run(*one)[: len(one[2]), -1] for one in work])
 
 
+def _read(model: Any, library: Library, prompts: Sequence[Sequence[int]], caches: Sequence[Any]) -> Tensor | None:
+    last = _step_for(model, prompts[0][-1:], caches[:1], 1).moved(len(prompts[0]) - 1)
+    if not (learned := library.find_stretchy(model, last)):
+        return None
+    from lowvram.replay.reading import Part, Reading  # which needs llvmlite
+
+    parts = []
+    for prompt, held in zip(prompts, caches, strict=True):
+        positions = cached_tokens(held) + torch.arange(len(prompt), device="cpu")[None]
+        parts.append(Part({"input_ids": positions.new_tensor([prompt]), "position_ids": positions}, held))
+    return Reading(learned.program).read(parts)[:, -1]
+
+
+def _by_program(way: Callable[..., Tensor | None], model: Any, tokens: Any, caches: Sequence[Any]) -> Tensor | None:
+    runtime, settings = model.lowvram_runtime, [one for held in caches if (one := settings_of(held))]
+    if len(settings) < len(caches) or not (library := runtime.decoding.for_crowd(model, settings)):
+        return None
+    check_files(model)
+    try:
+        logits = way(model, library, tokens, caches)
+    except UnsuitedError as error:
+        runtime.decoding.fall_back(model, str(error))
+        return None
+    if logits is not None:
+        check_logits(logits, runtime.plan, model)
+    return logits
+
+
+@torch.inference_mode()
+def read(model: Any, prompts: Sequence[Sequence[int]], caches: Sequence[Any]) -> Tensor | None:
+    """As `step`, for a chunk's worth of tokens in all. None, with no cache changed, if they cannot share a pass."""
+    return _by_program(_read, model, prompts, caches) if model.lowvram_runtime.decoding.reads_prompts else None
+
+
 @torch.inference_mode()
 def step(model: Any, tokens: Sequence[int], caches: Sequence[Any]) -> Tensor:
     """Adds a token to each cache, and returns the logits [sequences, vocabulary]. No cache is empty or has padding."""
-    runtime, logits = model.lowvram_runtime, None
-    settings = [one for held in caches if (one := settings_of(held))]
-    if len(settings) == len(caches) and (library := runtime.decoding.for_crowd(model, settings)):
-        try:
-            logits = _replayed(model, library, tokens, caches)
-        except UnsuitedError as error:
-            runtime.decoding.fall_back(model, str(error))
-    if logits is None:
-        steps = (_step_for(model, [token], [held], 1) for token, held in zip(tokens, caches, strict=True))
-        logits = torch.cat([model(**one.arguments).logits[:, -1] for one in steps])
-    check_logits(logits, runtime.plan, model)
-    return logits
+    if (logits := _by_program(_replayed, model, tokens, caches)) is not None:
+        return logits
+    steps = (_step_for(model, [token], [held], 1) for token, held in zip(tokens, caches, strict=True))
+    return torch.cat([model(**one.arguments).logits[:, -1] for one in steps])

@@ -37,6 +37,8 @@ class Decoding:
     def __init__(self, room: Room) -> None:
         self._room, self._plan = room, room.plan
         self.unsuited: str | None = None  # why the model last had to decode through Python
+        recurrent = any(unit.state for unit in room.footprint.units)
+        self.reads_prompts = room.footprint.chunked and not (room.plan.split or recurrent)  # whether a program may
         self.forget()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -93,7 +95,7 @@ class Decoding:
 
     def for_prompt(self, model: Any, prompt: torch.Tensor, decoder: Decoder | None) -> Library | None:
         """Where the steps will be recorded anyway, or the prompt alone repays that. Earlier calls play no part."""
-        if self._plan.split or model.device.type != "cpu" or model.config.is_encoder_decoder:
+        if not self.reads_prompts or model.device.type != "cpu" or model.config.is_encoder_decoder:
             return None
         return decoder.library if decoder else self.library(model) if prompt.numel() >= REPLAY_FROM_TOKENS else None
 

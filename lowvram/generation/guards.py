@@ -104,6 +104,12 @@ class Room:
         yield f"load the model with context={context} and batch={job.batch}"
 
 
+def check_files(model: Any) -> None:
+    """Reading a mapped file that has been cut short would kill the process."""
+    for file in getattr(model, "lowvram_mapped", ()):
+        file.check()
+
+
 def check_logits(logits: Tensor, plan: Plan, model: Any) -> None:
     """-inf is allowed: some models mask tokens with it."""
     if not logits.numel() or math.isfinite(logits.detach().max()):

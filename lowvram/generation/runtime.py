@@ -12,7 +12,7 @@ from lowvram.errors import warn
 from lowvram.generation import attention, nucleus, prefill
 from lowvram.generation.cache import Settings, adopt, cached_tokens, settings_of
 from lowvram.generation.decoding import Decoding
-from lowvram.generation.guards import Room, check_logits
+from lowvram.generation.guards import Room, check_files, check_logits
 from lowvram.loading.placement import moved
 from lowvram.planning.footprint import Footprint
 from lowvram.planning.plan import Plan
@@ -27,12 +27,6 @@ _ONE_TOKEN_A_STEP = ("greedy_search", "sample", "beam_search", "beam_sample")
 
 def _cache_in(arguments: dict[str, Any]) -> Any:
     return next((value for value in arguments.values() if isinstance(value, Cache)), None)
-
-
-def _check_files(model: Any) -> None:
-    """Reading a mapped file that has been cut short would kill the process."""
-    for file in getattr(model, "lowvram_mapped", ()):
-        file.check()
 
 
 class Runtime:
@@ -88,7 +82,7 @@ class Runtime:
         cache, decoder = _cache_in(arguments), None
         if DECODER in arguments and (settings := settings_of(cache)):
             decoder = self.decoding.decoder(model, config, ids, settings.tokens)
-            if self.chunked and (library := self.decoding.for_prompt(model, ids, decoder)):
+            if library := self.decoding.for_prompt(model, ids, decoder):
                 arguments[DECODER] = Reader(library, self._chunk_for)
         output = type(model)._prefill(model, ids, config, arguments, *args, **kwargs)
         if DECODER in arguments:
@@ -104,7 +98,7 @@ class Runtime:
         """In place of `_call_impl`, which runs the hooks and the forward pass."""
         decoder = inputs.pop(DECODER, None)
         if decoder:
-            _check_files(model)
+            check_files(model)
         try:
             output = decoder.step(model, inputs, _cache_in(inputs)) if decoder and not args else None
         except UnsuitedError as error:
@@ -123,7 +117,7 @@ class Runtime:
     def before(self, model: Any, args: tuple, inputs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
         if torch.compiler.is_compiling():
             return None
-        _check_files(model)
+        check_files(model)
         if len(self.plan.devices) > 1:
             args, inputs = moved((args, inputs), model.device)
         cache, shape = _cache_in(inputs), prefill.prompt_shape(inputs)

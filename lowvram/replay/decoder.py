@@ -103,13 +103,13 @@ class Reader:
             return None
         from lowvram.replay.reading import Part, Reading  # which needs llvmlite
 
-        reading, size = Reading(learned.program.stretchy), -(-length // -(-length // size))  # in even chunks
-        for start in range(0, length, size):
-            part = as_step(model, chunk_of(inputs, start, min(start + size, length), length), cache)
-            logits = reading.read(
-                [Part(part.tokens, cache, None if step.mask is None else part.mask)], start + size >= length
-            )
-        return learned.output(logits=logits, **{learned.cache_key: cache})
+        reading, size = Reading(learned.program), -(-length // -(-length // size))  # in even chunks
+        chunks = (chunk_of(inputs, start, min(start + size, length), length) for start in range(0, length, size))
+        steps = (as_step(model, chunk, cache) for chunk in chunks)
+        *leading, last = (Part(one.tokens, cache, None if step.mask is None else one.mask) for one in steps)
+        for part in leading:
+            reading.fill([part])
+        return learned.output(logits=reading.read([last]), **{learned.cache_key: cache})
 
 
 def _is_whole(step: Step, length: int) -> bool:

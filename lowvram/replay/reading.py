@@ -16,7 +16,8 @@ from lowvram.generation.attention import attend_to
 from lowvram.generation.cache import decoder_cache
 from lowvram.generation.masks import Mask, Rule
 from lowvram.replay import nodes as n
-from lowvram.replay.stretching import Stretch, Stretchy
+from lowvram.replay.program import Program
+from lowvram.replay.stretching import Stretch
 from lowvram.weights.pages import curb_heap
 
 
@@ -66,14 +67,15 @@ def _mask(padding: Tensor | None, batch: int, window: int | None, length: int, q
 class Reading:
     """The passes of some prompts. Once the last keys are cached, only each sequence's last token goes on."""
 
-    def __init__(self, stretchy: Stretchy) -> None:
-        handovers = stretchy.handovers
-        self._stretchy, self._cut = stretchy, 1 + max(at for at in handovers if handovers[at].operation == n.APPEND)
+    def __init__(self, program: Program) -> None:
+        assert program.stretchy
+        self._stretchy, handovers = program.stretchy, program.stretchy.handovers
+        self._cut = 1 + max(step for step, node in handovers.items() if node.operation == n.APPEND)
         self._last_readers = {*{node.args[0]: id(node) for node in handovers.values()}.values()}
         self._body: Stretch | None = None
 
-    def read(self, parts: Sequence[Part], ends: bool = True) -> Tensor | None:
-        """Fills the caches. If the prompts end here, gives the logits after each sequence, as [sequences, 1, ...]."""
+    def fill(self, parts: Sequence[Part]) -> tuple[Stretch, list[_Handover]]:
+        """Only fills the caches."""
         stretchy, counts = self._stretchy, [part.shape.numel() for part in parts]
         if not self._body or self._body.tokens != sum(counts):
             self._body = None  # so that two arenas are never held
@@ -84,13 +86,15 @@ class Reading:
         self._body.fill(flat)
         handovers = [_Handover(part, self._last_readers) for part in parts]
         _run(self._body, handovers, counts)
-        if not ends:
-            return None
+        return self._body, handovers
+
+    def read(self, parts: Sequence[Part]) -> Tensor:
+        """Also gives the logits after each sequence, as [sequences, 1, vocabulary]."""
+        stretchy, (body, handovers) = self._stretchy, self.fill(parts)
         lengths = [part.shape[1] for part in parts for _ in range(part.shape[0])]
         tail = Stretch(stretchy, len(lengths), range(self._cut, len(stretchy.steps)))
         for buffer in stretchy.live_at(self._cut):
-            tail.bytes_of(buffer).copy_(self._body.bytes_of(buffer)[[stop - 1 for stop in accumulate(lengths)]])
-        self._body = None
+            tail.bytes_of(buffer).copy_(body.bytes_of(buffer)[[stop - 1 for stop in accumulate(lengths)]])
         _run(tail, handovers, [part.shape[0] for part in parts])
         return tail.logits
 

@@ -1,6 +1,7 @@
 """A running batch that requests join and leave. The server, chat and batch jobs all use it.
 
-Each step reads up to one chunk of prompts, in the order of arrival, and then adds a token to every answer.
+Each step reads up to one chunk of prompts, in the order of arrival and in one pass if it can. It then adds a
+token to every answer.
 """
 
 import threading
@@ -18,13 +19,14 @@ from lowvram.generation.prompts import TooLongError
 from lowvram.generation.store import BLOCK
 from lowvram.loading.text_files import add_stops
 from lowvram.serving.passes import EncoderDecoderPasses, Passes
-from lowvram.serving.pool import Lease, Pool
+from lowvram.serving.pool import Lease, Pool, common_start
 from lowvram.serving.request import Finish, Piece, Request
 from lowvram.serving.sampling import Sampler, scores_of
 from lowvram.serving.text import Text, special_tokens
 
 LEAST_PLACES = 8  # short requests share the pool, also where it was planned for a batch of 1
 GROWTH = 256  # tokens; most answers end long before their limit, so a cache is lent this much at a time
+SHARED_TOKENS = 16  # of a prompt, which are not worth a pass of their own to reuse
 SCORED_LOGITS = 2**20  # at one time, of a prompt whose every token is scored
 
 
@@ -38,6 +40,10 @@ class _Sequence:
     lease: Lease
     decoding: bool = False
     apart: bool = False  # whether it gets a pass of its own
+
+    @property
+    def scored(self) -> bool:
+        return self.request.scores_prompt and not self.request.generated
 
 
 class Engine:
@@ -96,14 +102,26 @@ class Engine:
             self._waiting.remove(request)
         for sequence in [sequence for sequence in self.running if sequence.request.cancelled]:
             self._leave(sequence)
-        budget = self.plan.chunk
-        while budget > 0 and (
-            reading := next((one for one in self.running if not one.decoding), None) or self._admit()
-        ):
+        budget, group = self.plan.chunk, list[_Sequence]()
+        while budget > 0 and (reading := self._next_to_read(group)):
             budget -= max(1, len(reading.tokens) - len(reading.lease.tokens))
-            with self._failing(reading):
-                self._read(reading)
+            if budget < 0:  # a pass holds one chunk
+                self._read_all(group)
+            group.append(reading)
+        self._read_all(group)
         self._decode()
+
+    def _next_to_read(self, group: list[_Sequence]) -> _Sequence | None:
+        """The group is read first if a new request could then take much of its prompt from there."""
+        if unread := next((one for one in self.running if not one.decoding and one not in group), None):
+            return unread
+        prompt = self._waiting[0].prompt if self._waiting else []
+        for one in group:
+            held = len(one.lease.tokens)
+            if common_start(one.tokens, prompt) - held > min(SHARED_TOKENS, max(0, len(prompt) - held) // 2):
+                self._read_all(group)
+                break
+        return self._admit()
 
     def _divides(self, length: int) -> bool:
         return self._passes.divides and length <= (self._passes.turning_point or length)
@@ -172,15 +190,34 @@ class Engine:
                 self._leave(sequence, keep=False)
             sequence.request.listener(error)
 
-    def _read(self, sequence: _Sequence) -> None:
+    def _unread(self, sequence: _Sequence) -> list[int]:
+        """The tokens for its next pass."""
+        start, size = len(sequence.lease.tokens), self.plan.chunk
+        size = min(size, max(8, SCORED_LOGITS // self.vocabulary)) if sequence.scored else size
+        return sequence.tokens[start : start + size if self._divides(len(sequence.tokens)) else None]
+
+    def _read_all(self, group: list[_Sequence]) -> None:
+        """Empties the group."""
+        sharing = [one for one in group if not (one.apart or one.scored) and self._unread(one)]
+        leases, rows = [one.lease for one in sharing], dict[_Sequence, Tensor]()
+        try:
+            logits = self._passes.read_together(leases, [*map(self._unread, sharing)]) if sharing else None
+            rows = {} if logits is None else dict(zip(sharing, logits.split(1), strict=True))
+        except Exception as error:
+            self._part(sharing, error)
+        for sequence in (sequence for sequence in group if sequence in self.running):
+            with self._failing(sequence):
+                self._read(sequence, rows.get(sequence))
+        group.clear()
+
+    def _read(self, sequence: _Sequence, logits: Tensor | None) -> None:
+        """There are `logits` if it has been read with others."""
         request, lease, tokens = sequence.request, sequence.lease, sequence.tokens
-        start, scored = len(lease.tokens), request.scores_prompt and not request.generated
-        size = min(self.plan.chunk, max(8, SCORED_LOGITS // self.vocabulary)) if scored else self.plan.chunk
-        stop = min(len(tokens), start + size) if self._divides(len(tokens)) else len(tokens)
-        if start < stop:
-            logits = self._passes.read(lease, tokens[start:stop], scored)
-            lease.tokens += tokens[start:stop]
-            if scored and (following := tokens[start + 1 : stop + 1]):
+        if unread := self._unread(sequence):
+            logits = self._passes.read(lease, unread, sequence.scored) if logits is None else logits
+            start, stop = len(lease.tokens), len(lease.tokens) + len(unread)
+            lease.tokens += unread
+            if sequence.scored and (following := tokens[start + 1 : stop + 1]):
                 request.prompt_scores[start:] = scores_of(
                     logits[: len(following)], following, request.alternatives or 0
                 )
@@ -189,6 +226,16 @@ class Engine:
         if lease.logits is not None:
             sequence.decoding = True
             self._advance(sequence, lease.logits)
+
+    def _part(self, batch: list[_Sequence], error: Exception) -> None:
+        """After a pass has failed, each goes on by itself, which shows whose fault it was."""
+        for sequence in reversed(batch):
+            if len(batch) == 1:
+                self._leave(sequence, keep=False)
+                sequence.request.listener(error)
+            else:
+                sequence.apart = True
+                self._pause(sequence, keep=False)
 
     def _find_room(self, sequence: _Sequence) -> None:
         """When the pool is full, the youngest wait. The oldest can always go on, since the pool holds a context."""
@@ -212,13 +259,7 @@ class Engine:
         try:
             logits = self._passes.step([one.lease for one in batch], [one.tokens[-1] for one in batch])
         except Exception as error:
-            for sequence in reversed(batch):
-                if len(batch) == 1:
-                    self._leave(sequence, keep=False)
-                    sequence.request.listener(error)
-                else:  # each goes on by itself, which shows whose fault it was
-                    sequence.apart = True
-                    self._pause(sequence, keep=False)
+            self._part(batch, error)
             return
         for sequence, row in zip(batch, logits, strict=True):
             sequence.lease.tokens.append(sequence.tokens[-1])

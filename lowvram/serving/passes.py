@@ -1,4 +1,4 @@
-"""The engine's two kinds of pass through a model: part of one prompt, and one token for each of many sequences."""
+"""The engine's two kinds of pass through a model: parts of prompts, and one token for each of many sequences."""
 
 import inspect
 from typing import Any
@@ -50,6 +50,10 @@ class Passes:
         if not any(value is lease.cache for value in output.values()):
             raise self._unsuited()
         return output.logits[0]
+
+    def read_together(self, leases: list[Lease], prompts: list[list[int]]) -> Tensor | None:
+        """The last row of each, or None where they must be read one by one."""
+        return crowd.read(self.model, prompts, [lease.cache for lease in leases]) if self.divides else None
 
     def step(self, leases: list[Lease], tokens: list[int]) -> Tensor:
         return crowd.step(self.model, tokens, [lease.cache for lease in leases])

@@ -12,6 +12,12 @@ from lowvram.generation.store import BLOCK
 from lowvram.planning.sizes import Job
 
 
+def common_start(ours: list[int], theirs: list[int]) -> int:
+    """How many first tokens are the same."""
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    return next((index for index, (left, right) in pairs if left != right), min(len(ours), len(theirs)))
+
+
 @dataclass(eq=False)
 class Lease:
     cache: Any
@@ -39,8 +45,7 @@ class Lease:
 
     def shared_with(self, tokens: list[int]) -> int:
         """How much of a prompt it can stand in for. The last token is read again unless its logits are here."""
-        pairs = enumerate(zip(self.tokens, tokens, strict=False))
-        count = next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(self.tokens), len(tokens)))
+        count = common_start(self.tokens, tokens)
         count = count if count == self.prompt else min(count, len(tokens) - 1)
         return count if self.reaches(count) else 0
 
