@@ -4,7 +4,7 @@ Each span of 64 becomes one record: its integers, then its fp32 scale, then what
 read the records of int4.
 
     for int4    64 x int8 | scale | the sums of its two groups, 2 x int16 | each group's starting value, 2 x int32
-                | for `panel.py`, the codes' offset times the sum: taken from the low half, in the high, 2 x int32
+                | for `units.py`, the codes' offset times the sum: taken from the low half, in the high, 2 x int32
     for int8    64 x int16, each four in the order 0, 2, 1, 3 | scale
 
 With VNNI, int5's scale also keeps each group's magnitudes to a sum of 2047, so that its products fit 16 bits as int4's

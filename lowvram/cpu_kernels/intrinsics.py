@@ -11,6 +11,7 @@ from numba.extending import intrinsic
 from lowvram.cpu_kernels.activations import emit_record
 from lowvram.cpu_kernels.panel import LEAST_ROWS, ROWS_AT_ONCE, Panel
 from lowvram.cpu_kernels.tile import Operands, Tile
+from lowvram.cpu_kernels.units import Units, units_of
 from lowvram.cpu_kernels.unpacking import Unpacking
 from lowvram.cpu_kernels.vectors import I8, I32, I64, Vectors, host_instruction_set
 
@@ -43,19 +44,25 @@ def tiles(bits: int, table: bool = False) -> Any:
         at = Operands(*fields)
         with builder.if_then(builder.icmp_signed("==", rows, I64(0))):
             Unpacking(v, bits, 1, table).emit_all(at)
+
+        def emit_tiles(sizes: list[int], units: Units | None) -> None:
+            for size in sizes:
+                last = builder.sub(rows, I64(size - 1))
+                with cgutils.for_range_slice(builder, builder.load(done), last, I64(size)) as (row, _):
+                    Tile(v, bits, size, table, units).emit(at, row)
+                    builder.store(builder.add(row, I64(size)), done)
+
+        sizes, panel = [size for size in (8, 4, 2, 1) if 2 * size <= ISA.sums], Panel(v, bits, ROWS_AT_ONCE, table)
         if bits < 8:
-            with builder.if_then(builder.icmp_signed(">=", rows, I64(LEAST_ROWS))):
-                units, suits = (panel := Panel(v, bits, ROWS_AT_ONCE, table)).units(at)
+            many = builder.icmp_signed(">=", rows, I64(LEAST_ROWS))
+            with builder.if_then(cgutils.true_bit if panel.can_pair else many):
+                units, suits = units_of(v, at.steps, bits, panel.can_pair)
                 with builder.if_then(suits):
-                    panel.emit_for(rows, at, units)
-                    builder.store(rows, done)
-        for size in (size for size in (8, 4, 2, 1) if 2 * size <= ISA.sums):
-            with cgutils.for_range_slice(builder, builder.load(done), builder.sub(rows, I64(size - 1)), I64(size)) as (
-                row,
-                _,
-            ):
-                Tile(v, bits, size, table).emit(at, row)
-                builder.store(builder.add(row, I64(size)), done)
+                    with builder.if_then(many):
+                        panel.emit_for(rows, at, units)
+                        builder.store(rows, done)
+                    emit_tiles(sizes * panel.can_pair, units)
+        emit_tiles([1] if panel.can_pair else sizes, None)
 
     return _emitted(types.void, 1, emit)
 

@@ -36,7 +36,8 @@ from lowvram.cpu_kernels.jobs.matmul import (
 )  # fmt: skip
 from lowvram.cpu_kernels.panel import LEAST_ROWS, MOST_ROWS, ROWS_AT_ONCE
 from lowvram.cpu_kernels.rounding import REMAINDER_BYTES, add_remainders, round_row
-from lowvram.cpu_kernels.tile import ENTRIES, LINE, WORDS
+from lowvram.cpu_kernels.tile import ENTRIES, LINE
+from lowvram.cpu_kernels.vectors import WORDS
 
 SERIAL_SPANS = 1024  # fewer spans of activations than this are rounded sooner than threads are woken
 

@@ -74,24 +74,20 @@ def _apply(kind: int, a: Lanes, b: Lanes) -> Lanes:
 
 
 @inlined
-def _whole_vectors(kind: int, out: int, a: int, b: int, b_stride: int, count: int) -> None:
+def _whole_vectors(kind: int, row: Any, out: int, a: int, b: int) -> None:
     """It is compiled once for each kind that it is called with."""
-    for at in range(0, 4 * count, 4 * WIDTH):
-        store(out + at, _apply(kind, load(a + at), load(b + at) if b_stride else splat(read(b))))
+    lines, size, out_step, a_step, b_step, b_stride = row[6], 4 * row[7], row[10], row[14], row[18], row[19]
+    for _ in range(lines):
+        for at in range(0, size, 4 * WIDTH):
+            store(out + at, _apply(kind, load(a + at), load(b + at) if b_stride else splat(read(b))))
+        out, a, b = out + out_step, a + a_step, b + b_step
 
 
 @inlined
 def _line(row: Any, out: int, a: int, b: int, spare: int) -> None:
-    """The innermost loop."""
+    """The innermost loop, of any kind and strides."""
     kind, count, out_stride, a_stride, b_stride = row[0], row[7], row[11], row[15], row[19]
-    usual = count % WIDTH == 0 and out_stride == a_stride == 4 and (b_stride == 0 or b_stride == 4)
-    if usual and kind == MULTIPLY:
-        _whole_vectors(MULTIPLY, out, a, b, b_stride, count)
-    elif usual and kind == ADD:
-        _whole_vectors(ADD, out, a, b, b_stride, count)
-    elif usual and kind == SILU:
-        _whole_vectors(SILU, out, a, b, 0, count)
-    elif kind == DOT:
+    if kind == DOT:
         sums = splat(0.0)
         for start in range(0, count, WIDTH):
             x = _fetch(a + start * a_stride, a_stride, count - start, spare, 0.0)
@@ -113,6 +109,23 @@ def _line(row: Any, out: int, a: int, b: int, spare: int) -> None:
                 store(spare, y)
                 for lane in range(min(left, WIDTH)):
                     write(out + (start + lane) * out_stride, read(spare + 4 * lane))
+
+
+@inlined
+def _lines(row: Any, out: int, a: int, b: int, spare: int) -> None:
+    """The two innermost loops."""
+    kind, usual = row[0], row[7] % WIDTH == 0 and row[11] == row[15] == 4 and (row[19] == 0 or row[19] == 4)
+    if usual and kind == MULTIPLY:
+        _whole_vectors(MULTIPLY, row, out, a, b)
+    elif usual and kind == ADD:
+        _whole_vectors(ADD, row, out, a, b)
+    elif usual and kind == COPY:
+        _whole_vectors(COPY, row, out, a, b)
+    elif usual and kind == SILU:
+        _whole_vectors(SILU, row, out, a, b)
+    else:
+        for k in range(row[6]):
+            _line(row, out + k * row[10], a + k * row[14], b + k * row[18], spare)
 
 
 @inlined
@@ -195,9 +208,8 @@ def work(begin: int, end: int, address: int) -> None:
             else:
                 for i in range(r[4]):
                     for j in range(r[5]):
-                        for k in range(r[6]):
-                            to, x = out + i * r[8] + j * r[9] + k * r[10], a + i * r[12] + j * r[13] + k * r[14]
-                            _line(r, to, x, b + i * r[16] + j * r[17] + k * r[18], spare)
+                        to, x = out + i * r[8] + j * r[9], a + i * r[12] + j * r[13]
+                        _lines(r, to, x, b + i * r[16] + j * r[17], spare)
 
 
 def run(address: int) -> int:

@@ -15,7 +15,8 @@ from lowvram.cpu_kernels.intrinsics import call_with, pointer
 from lowvram.cpu_kernels.jobs import WIDTH
 from lowvram.cpu_kernels.jobs.matmul import BITS, PLACES, RECORDS, REMAINDERS, SPANS, TILE
 from lowvram.cpu_kernels.lanes import inlined, load, load_int8, read, store
-from lowvram.cpu_kernels.tile import ENTRIES, WORDS
+from lowvram.cpu_kernels.tile import ENTRIES
+from lowvram.cpu_kernels.vectors import WORDS
 
 OUTLIER, MOST_OUTLIERS = 10, 2  # times that mean; in a row
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from lowvram.cpu_kernels.activations import RECORD_BYTES, SCALE_AT, STARTS_AT, SUMS_AT
-from lowvram.cpu_kernels.vectors import F32, I16, I64, Vectors, constant
+from lowvram.cpu_kernels.activations import PAIRED_STARTS_AT, RECORD_BYTES, SCALE_AT, STARTS_AT, SUMS_AT
+from lowvram.cpu_kernels.units import Units
+from lowvram.cpu_kernels.vectors import F32, I16, I64, WORDS, Vectors, constant
 from lowvram.weights.constants import MXFP4_CODES
 
 LINE = 64  # bytes of a cache line
-WORDS = 256  # bytes of a block's 64 words at one k, and of any other 64 values of 32 bits
 ENTRIES = 128  # bytes of a block's 64 scale entries at one group
 NEAR_SPANS, FAR_SPANS = 2, 4  # how far ahead the nearest cache, or the second, is filled
 
@@ -40,6 +40,7 @@ class Strip(NamedTuple):
     totals: ir.Value  # fp32 [rows, parts, 64]
     records: list[ir.Value]
     words: dict[int, ir.Value]  # those that have been read, by their offset
+    units: Units | None = None
     share: ir.Value | None = None  # the run of the span's codes whose like, further on, this strip asks for
 
 
@@ -49,6 +50,7 @@ class Tile:
     bits: int
     rows: int
     table: bool  # whether the codes are looked up from nibbles, and have no planes
+    units: Units | None = None  # if scales and centres are paired
 
     @property
     def stored_bits(self) -> int:
@@ -62,8 +64,13 @@ class Tile:
 
     @property
     def parts(self) -> int:
-        """The groups in a span; also the totals of a channel, one for each of its steps a and b."""
+        """The groups in a span; also a channel's steps, a and b."""
         return 1 if self.bits == 8 else 2
+
+    @property
+    def _totals(self) -> int:
+        """Of a channel: one in units, or one for each step."""
+        return 1 if self.units else self.parts
 
     @property
     def record_bytes(self) -> int:
@@ -72,9 +79,9 @@ class Tile:
     def emit(self, at: Operands, first_row: ir.Value) -> None:
         v, b, width = self.v, self.v.builder, self.channels.stop
         first = v.advance(at.records, b.mul(first_row, at.spans), self.record_bytes)
-        size = self.rows * self.parts * WORDS
+        size = self.rows * self._totals * WORDS
         for offset in range(0, self.parts * WORDS, LINE):
-            v.prefetch(at.steps, offset, "far")
+            v.prefetch(at.steps, offset + 2 * WORDS * bool(self.units), "far")  # units need the next block's early
         v.clear(totals := v.room(size), I64(size))
         with cgutils.for_range(b, at.spans) as span:
             codes = v.advance(at.codes, span.index, 2 * self.stored_bits * WORDS)
@@ -88,9 +95,11 @@ class Tile:
                     v.advance(base, strip.index, size * width) for base, size in ((codes, 4), (scales, 2), (totals, 4))
                 )
                 share = v.advance(codes, strip.index, 2 * self.stored_bits * 4 * width)
-                (self._strip_int8 if self.bits == 8 else self._strip_grid)(Strip._make([*moved, records, {}, share]))
+                units = self.units and self.units.from_channel(b.mul(strip.index, I64(width)))
+                multiply = self._strip_int8 if self.bits == 8 else self._strip_grid
+                multiply(Strip._make([*moved, records, {}, units, share]))
         for row in range(self.rows):
-            self._write(at, b.add(first_row, I64(row)), b.add(totals, I64(row * self.parts * WORDS)))
+            self._write(at, b.add(first_row, I64(row)), b.add(totals, I64(row * self._totals * WORDS)))
 
     def _destination(self, at: Operands, row: ir.Value) -> ir.Value:
         v = self.v
@@ -99,6 +108,9 @@ class Tile:
     def _write(self, at: Operands, row: ir.Value, totals: ir.Value) -> None:
         v = self.v
         out = self._destination(at, row)
+        if self.units:
+            self.units.write(totals, out)
+            return
         for offset in range(0, WORDS, 4 * v.isa.lanes):
             y = constant(v.floats, 0.0)
             for part in range(self.parts):
@@ -139,7 +151,7 @@ class Tile:
         return v.builder.zext(v.load(at.scales, group * ENTRIES + 2 * channel, ir.VectorType(I16, v.isa.lanes)), v.ints)
 
     def _accumulate(self, at: Strip, part: int, row: int, channel: int, integers: ir.Value, factor: ir.Value) -> None:
-        v, offset = self.v, (row * self.parts + part) * WORDS + 4 * channel
+        v, offset = self.v, (row * self._totals + part) * WORDS + 4 * channel
         total = v.fma(v.builder.sitofp(integers, v.floats), factor, v.load(at.totals, offset, v.floats))
         v.store(total, at.totals, offset)
 
@@ -159,7 +171,10 @@ class Tile:
         return halves
 
     def _scale(self, at: Strip, group: int, channel: int) -> ir.Value:
-        return self.v.as_scale(self.v.mask(self._entries(at, group, channel), 255))
+        v = self.v
+        if at.units:
+            return at.units.paired(v.builder.add(at.scales, I64(group * ENTRIES)), channel)
+        return v.as_scale(v.mask(self._entries(at, group, channel), 255))
 
     def _pairs(self, at: Strip, channel: int) -> list[ir.Value]:
         """For both groups, in 16 bits each: the centres m, and s times the offset that codes are stored with."""
@@ -173,38 +188,48 @@ class Tile:
         return self.bits == 4 or self.v.wide_nibble_sums
 
     @property
-    def _short_sums(self) -> bool:
+    def can_pair(self) -> bool:
         """Whether a group's dot product is one sum that fits the low half of its lane."""
         return self.stored_bits == self.bits <= 5 and self.v.wide_nibble_sums
 
-    def _add_group(self, at: Strip, group: int, scaled: Cells) -> None:
+    def _start(self, record: ir.Value, group: int) -> ir.Value:
+        v = self.v
+        if self.units:
+            return v.broadcast(record, PAIRED_STARTS_AT + 4 * group)
+        start = v.left(v.broadcast(record, STARTS_AT + 4 * group), self.bits - 4)
+        return start if self._starts_offset else constant(v.ints, 0)
+
+    def _add_group(self, at: Strip, group: int, scaled: Cells, scales: dict[int, ir.Value]) -> None:
         """Adds s times the sum of code * x over 32 k."""
-        v, zero = self.v, constant(self.v.ints, 0)
+        v = self.v
         words = 4 if v.wide_nibble_sums else 2 ** (6 - self.bits)  # that are summed before they must be widened
         # One row has multiplies to spare, so it takes the planes when their turn comes, and reads at an even pace.
         passes = [0, *range(4, self.stored_bits)] if self._in_order and self.rows == 1 else [None]
         for first in range(0, 4, words):
-            starts = [
-                v.left(v.broadcast(record, STARTS_AT + 4 * group), self.bits - 4) if self._starts_offset else zero
-                for record in at.records
-            ]
+            starts = [self._start(record, group) for record in at.records]
             dots = {(row, channel): start for row, start in enumerate(starts) for channel in self.channels}
             for only, index, start in product(passes, range(first, first + words), self.channels[::2]):
-                pair = {one: self._codes(at, group, index, one, only) for one in (start, start + v.isa.lanes)}
+                pair = {
+                    one: self._codes(at, group, index, one, only)
+                    for one in self.channels
+                    if start <= one <= start + v.isa.lanes
+                }
                 for nibble, (row, record) in product(range(2), enumerate(at.records)):
                     x = v.broadcast(record, 32 * group + 8 * index + 4 * nibble)
                     for channel, codes in pair.items():
                         dots[row, channel] = v.add_nibble_products(dots[row, channel], codes[nibble], x)
-            for (row, channel), dot in dots.items():
-                s = self._scale(at, group, channel)
-                scaled[row, channel] = v.add_scaled_nibble_sums(scaled.get((row, channel)), dot, s, self._short_sums)
+            scales = scales or {channel: self._scale(at, group, channel) for channel in self.channels}
+            for cell, dot in dots.items():
+                scaled[cell] = v.add_scaled_nibble_sums(scaled.get(cell), dot, scales[cell[1]], self.can_pair)
 
     def _strip_grid(self, at: Strip) -> None:
         """Both groups are scaled by s and added as integers, so that floats are touched once in 64 k."""
         v, b = self.v, self.v.builder
         scaled: Cells = {}
+        early = self.channels if self._in_order else ()  # read between the codes, they would slow those by a twentieth
+        scales = [{channel: v.pinned(self._scale(at, group, channel)) for channel in early} for group in range(2)]
         for group in range(2):
-            self._add_group(at, group, scaled)
+            self._add_group(at, group, scaled, scales[group])
         for channel in self.channels:
             centres, offsets = self._pairs(at, channel)
             for row, record in enumerate(at.records):
@@ -212,7 +237,8 @@ class Tile:
                 if not self._starts_offset:
                     scaled[row, channel] = b.sub(scaled[row, channel], v.add_short_products(None, offsets, sums))
                 self._accumulate(at, 0, row, channel, scaled[row, channel], x_scale)
-                self._accumulate(at, 1, row, channel, v.add_short_products(None, centres, sums), x_scale)
+                if not self.units:
+                    self._accumulate(at, 1, row, channel, v.add_short_products(None, centres, sums), x_scale)
 
     def _strip_int8(self, at: Strip) -> None:
         """Codes widen to 16 bits, even and odd k apart. A span's sum is at most 64 * 127 * 32767, within 32 bits."""

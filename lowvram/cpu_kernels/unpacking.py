@@ -7,8 +7,8 @@ from itertools import product
 from llvmlite import ir
 from numba.core import cgutils
 
-from lowvram.cpu_kernels.tile import ENTRIES, WORDS, Operands, Strip, Tile
-from lowvram.cpu_kernels.vectors import I64, constant
+from lowvram.cpu_kernels.tile import ENTRIES, Operands, Strip, Tile
+from lowvram.cpu_kernels.vectors import I64, WORDS, constant
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from lowvram.cpu_kernels.target import has_float16, target
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
+WORDS = 256  # bytes of a block's 64 words at one k, and of any other 64 values of 32 bits
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 
 

@@ -45,7 +45,8 @@ def _replayed(model: Any, library: Library, tokens: Sequence[int], caches: Seque
             model, tokens[start : start + size], some, len(some) if exact else 1 << (len(some) - 1).bit_length()
         )
         work.append((single if len(some) == 1 else library.find(model, step), step, some))
-    return torch.cat([library.run(*one)[: len(one[2]), -1] for one in work])
+    found = [library.run(*one)[: len(one[2]), -1] for one in work]
+    return torch.cat(found) if len(found) > 1 else found[0]
 
 
 def _read(model: Any, library: Library, prompts: Sequence[Sequence[int]], caches: Sequence[Any]) -> Tensor | None:

@@ -57,7 +57,7 @@ class Sampler:
         if sampling.presence_penalty or sampling.frequency_penalty:
             for token, count in self._counts.items():
                 shifts[token] = shifts.get(token, 0.0) - sampling.presence_penalty - count * sampling.frequency_penalty
-        logits = logits.to(self._device, torch.float32, copy=True)
+        logits = logits.to(self._device, torch.float32, copy=bool(shifts or self._grammar or self._processors))
         if shifts:
             logits[list(shifts)] += logits.new_tensor(list(shifts.values()))
         if self._grammar:
