@@ -1,7 +1,6 @@
 """lowvram as a model of EleutherAI's lm-evaluation-harness.
 
-Up to 0.4.13 the harness looks for no plug-ins. So this module registers the model on import, and can stand in for the
-`lm_eval` command: `python -m lowvram.harness --model lowvram --model_args pretrained=MODEL --tasks TASK`.
+Importing this module registers it. Running it is the `lm_eval` command, for where `harness_hook.py` is not installed.
 """
 
 from typing import Any

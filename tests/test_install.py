@@ -39,4 +39,5 @@ def test_an_installed_copy_answers(route, folder, tmp_path):
     add_tokenizer(folder)
     done = python("-c", RUN, site, "run", folder, "w20", "--precision", "int4", "--max-new-tokens", 3)
     assert len(done.stdout.split()) == 3
+    assert (site / "lowvram-lm-eval.pth").exists()
     assert sys.platform == "win32" or (site / "bin" / "lowvram").exists()

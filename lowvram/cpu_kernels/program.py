@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 
-from lowvram.cpu_kernels.compiled import compiled
 from lowvram.cpu_kernels.jobs import program as fields
 from lowvram.cpu_kernels.threads import pool
 
@@ -16,6 +15,8 @@ def as_table(rows: list[list[int]]) -> np.ndarray:
 
 def runner(table: np.ndarray, tokens: int = 1, threads: int = 1) -> Callable[[], object]:
     """It keeps the table alive, but not what that points to."""
+    from lowvram.cpu_kernels.compiled import compiled  # which needs llvmlite
+
     kernels, job = compiled("program"), np.zeros(fields.FIELDS, np.int64)
     job[: fields.FIRST] = pool(), kernels.addresses["work"], threads, tokens, table.ctypes.data, len(table)
     call = partial(kernels.run, job.ctypes.data)

@@ -14,6 +14,7 @@ from lowvram.planning.tracing import cache_argument
 from lowvram.replay.learning import Step
 from lowvram.replay.library import Library
 from lowvram.replay.nodes import UnsuitedError
+from lowvram.replay.reading import Part, Reading
 
 CPU_ROWS, CARD_ROWS = 16, 64  # in one pass; more would gain nothing
 
@@ -53,8 +54,6 @@ def _read(model: Any, library: Library, prompts: Sequence[Sequence[int]], caches
     last = _step_for(model, prompts[0][-1:], caches[:1], 1).moved(len(prompts[0]) - 1)
     if not (learned := library.find_stretchy(model, last)):
         return None
-    from lowvram.replay.reading import Part, Reading  # which needs llvmlite
-
     parts = []
     for prompt, held in zip(prompts, caches, strict=True):
         positions = cached_tokens(held) + torch.arange(len(prompt), device="cpu")[None]

@@ -99,8 +99,7 @@ def affine(
         return spread(per_group.float(), group, shape[-1]) if index is None else per_group.float()[..., index]
 
     def values(rows: Box) -> Tensor:
-        return (codes(rows).float() - (for_each(zeros(rows)) if callable(zeros) else zeros)).mul_(
-            for_each(scales(rows))
-        )
+        found = codes(rows).to(torch.float32, copy=True).sub_(for_each(zeros(rows)) if callable(zeros) else zeros)
+        return found.mul_(for_each(scales(rows)))
 
     return floats(shape, origin, prior if index is None else prior.off_grid(), values, lambda r: for_each(scales(r)))

@@ -29,7 +29,7 @@ CUDA_RESERVE = int(0.4 * GIB)  # a card's context, loaded kernels and cuBLAS's w
 WINDOWS_RESERVE = GIB  # Windows and WSL move what overflows a card to RAM without a word, and run ten times slower
 CUDA_HOST_RESERVE = GIB  # the RAM of CUDA's libraries and Triton
 KERNELS_RESERVE = 55 * MIB  # LLVM's library, which loads the CPU kernels
-FIRST_USE_RESERVE = 32 * MIB  # torch's code and buffers, which come into memory as a first model runs
+FIRST_USE_RESERVE = 24 * MIB  # torch's code and buffers, which come into memory as a first model runs
 
 # For one core: bytes and operations a second in the CPU kernels. VNNI's were timed on Zen 4; the rest are estimates.
 CORE_BANDWIDTH, MOST_BANDWIDTH = 19e9, 50e9

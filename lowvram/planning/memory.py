@@ -145,7 +145,7 @@ class Needs:
         moving = max((self._cache_copies(layer, job, queries, dtype.itemsize) for layer in layers), default=0)
         sampling = SAMPLING_BYTES * job.batch * footprint.vocabulary
         peak = max(activations + max(matmul, attention), sampling)
-        drift = min(heap_drift(job.batch * queries * self._narrow) + 8 * MIB, 8 * peak) * (kind == "cpu")
+        drift = min(heap_drift(job.batch * queries * self._narrow) + 4 * MIB, 8 * peak) * (kind == "cpu")
         return int(WORKING_SLACK * peak) + moving + drift + self._replays(job, kind, dtype.itemsize)
 
     def _replays(self, job: Job, kind: str, itemsize: int) -> int:

@@ -13,6 +13,7 @@ from lowvram.replay.drafting import Drafter
 from lowvram.replay.learning import Learned, Step
 from lowvram.replay.library import Library
 from lowvram.replay.nodes import UnsuitedError
+from lowvram.replay.reading import Part, Reading
 
 _PER_TOKEN = ("input_ids", "position_ids", "token_type_ids")  # the ends of the arguments' names
 
@@ -101,8 +102,6 @@ class Reader:
         step = step._replace(mask=None) if step.mask is None or step.mask.all() else step
         if not _is_whole(step, length) or not (learned := self._library.find_stretchy(model, step)):
             return None
-        from lowvram.replay.reading import Part, Reading  # which needs llvmlite
-
         reading, size = Reading(learned.program), -(-length // -(-length // size))  # in even chunks
         chunks = (chunk_of(inputs, start, min(start + size, length), length) for start in range(0, length, size))
         steps = (as_step(model, chunk, cache) for chunk in chunks)

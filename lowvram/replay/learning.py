@@ -129,6 +129,13 @@ def _error(ours: Tensor, theirs: Tensor) -> float:
     return float((ours - theirs).norm() / (theirs - theirs.mean()).norm().clamp_min(1e-30))
 
 
+def _stretches(program: Program, tokens: dict[str, Tensor], cache: Any) -> bool:
+    """Whether a token gives the same logits alone, and as the second of two."""
+    pair = {name: torch.cat([given // 2, given], -2) for name, given in tokens.items()}
+    alone = program.run(tokens, [rehearsal(cache, 1)], None)
+    return _error(program.run(pair, [rehearsal(cache, 2)], None)[1:], alone) < USUAL_ERROR
+
+
 def learn(model: Any, step: Step, arenas: Arenas) -> Learned:
     """Raises UnsuitedError. A few tokens make a model chaotic, so a failed check is tried again with others."""
     for attempt in range(1, ATTEMPTS + 1):
@@ -158,6 +165,8 @@ def _checked(model: Any, step: Step, arenas: Arenas) -> Learned | None:
             _error(program.run(one.tokens, [one.cache], None if step.mask is None else one.mask), expected.logits)
             for one, expected in zip(rehearsed(), (output, later), strict=True)
         ]
+        if program.stretchy and not _stretches(program, steps[0].tokens, step.cache):
+            program.stretchy = None
     if not (min(errors) < USUAL_ERROR and sum(errors) < LARGEST_ERROR):
         return None
     key = next(key for key in output if output[key] is steps[0].cache)

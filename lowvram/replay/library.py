@@ -17,7 +17,7 @@ from lowvram.generation.cache import cached_tokens, decoder_cache, our_layers, s
 from lowvram.replay.learning import Learned, Step, learn
 from lowvram.replay.nodes import UnsuitedError
 from lowvram.replay.program import Arenas
-from lowvram.replay.states import rehearsal, state_facts
+from lowvram.replay.states import rehearsal, state_facts, state_tensors
 from lowvram.weights.backends import forced_backend
 
 MOST_PROGRAMS = 20
@@ -83,7 +83,7 @@ class Library:
     def find_stretchy(self, model: Any, step: Step) -> Learned | None:
         """The program of one token, if it serves any number of them. The cache may be empty."""
         layers = decoder_cache(step.cache).layers
-        if model.lowvram_runtime.plan.split or not step.is_lasting or len(our_layers(step.cache)) < len(layers):
+        if model.lowvram_runtime.plan.split or not step.is_lasting or state_tensors(layers):
             return None
         single = step.single if cached_tokens(step.cache) else self._seeded(model, step.single)
         return found if (found := self._find(model, single)).program.stretchy else None

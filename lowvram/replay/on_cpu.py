@@ -76,7 +76,8 @@ def _with_whole_operands(recording: n.Recording, device: torch.device) -> n.Reco
         return copy
 
     for node in recording.nodes:
-        nodes.append(n.Node(node[0], *n.substituted(node[1:3], whole), node[3]) if node[0] in _KERNELS else node)
+        args, kwargs = n.substituted(node[1:3], whole) if node.operation in _KERNELS else node[1:3]
+        nodes.append(node._replace(args=args, kwargs=kwargs))
     return replace(recording, nodes=nodes, sizes=sizes)
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,10 +18,9 @@ from lowvram.replay import nodes as n
 from lowvram.replay.lowering import Graphs, Lowering, lowering_for
 from lowvram.replay.native import Extents, with_native_attention
 from lowvram.replay.states import state_tensors
+from lowvram.replay.stretch import Stretch
+from lowvram.replay.stretching import Stretchy
 from lowvram.weights.packed import padded
-
-if TYPE_CHECKING:  # it needs llvmlite
-    from lowvram.replay.stretching import Stretch, Stretchy
 
 
 class Arenas(dict[torch.device, Tensor]):
@@ -134,7 +133,7 @@ class Program:
             elif len(places) > 1 or not (lowering := lowerings[places.pop()]).can_link(node):
                 steps.append((None, Lowering.by_torch(node)))
             else:
-                lowered.append((named, node, own := lowering.steps(node)))
+                lowered.append((named, own := lowering.steps(node)))
                 steps += [(lowering, step) for step in own]
         self.stretchy: Stretchy | None = None
         self._stretch: Stretch | None = None  # for the last number of rows
@@ -158,10 +157,10 @@ class Program:
             found = [step for _, step in run]
             self.calls += linker.link(found) if linker else found
 
-    def _stretched(self, stretchy: "Stretchy", rows: int) -> "Stretch":
+    def _stretched(self, stretchy: Stretchy, rows: int) -> Stretch:
         if not self._stretch or self._stretch.tokens != rows:
             self._stretch, (extents,) = None, self._extents.values()
-            self._stretch = stretchy.for_steps(rows, extents.resized(rows))
+            self._stretch = Stretch(stretchy, rows, range(stretchy.steps), extents.resized(rows))
         return self._stretch
 
     def run(self, inputs: dict[str, Any], caches: Sequence[Any], mask: Tensor | None, drafted: bool = False) -> Tensor:

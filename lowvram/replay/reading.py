@@ -17,7 +17,7 @@ from lowvram.generation.cache import decoder_cache
 from lowvram.generation.masks import Mask, Rule
 from lowvram.replay import nodes as n
 from lowvram.replay.program import Program
-from lowvram.replay.stretching import Stretch
+from lowvram.replay.stretch import Stretch
 from lowvram.weights.pages import curb_heap
 
 
@@ -92,7 +92,7 @@ class Reading:
         """Also gives the logits after each sequence, as [sequences, 1, vocabulary]."""
         stretchy, (body, handovers) = self._stretchy, self.fill(parts)
         lengths = [part.shape[1] for part in parts for _ in range(part.shape[0])]
-        tail = Stretch(stretchy, len(lengths), range(self._cut, len(stretchy.steps)))
+        tail = Stretch(stretchy, len(lengths), range(self._cut, stretchy.steps))
         for buffer in stretchy.live_at(self._cut):
             tail.bytes_of(buffer).copy_(body.bytes_of(buffer)[[stop - 1 for stop in accumulate(lengths)]])
         _run(tail, handovers, [part.shape[0] for part in parts])

@@ -74,7 +74,7 @@ def heap_drift(activations: int) -> int:
     Small chunks, which a tight plan takes, get what a layer's own tensors need. Large ones get about all that the
     heap would drift by, which spares a prompt up to a quarter of its time.
     """
-    return min(max(24 * 2**20, 640 * activations - 56 * 2**20), 128 * 2**20)
+    return min(max(16 * 2**20, 640 * activations - 56 * 2**20), 128 * 2**20)
 
 
 @cache

@@ -21,7 +21,8 @@ def test_it_agrees_with_the_definition(case):
 @given(cases(tokens=(1, 9, 64, 130, 300)), st.sampled_from([0.02, 0.3, 0.77, 1]))
 def test_a_prompt_agrees_with_the_definition(case, share):
     queries = max(1, int(share * (case.tokens - int(case.tokens * case.skipped))))
-    check(replace(case, queries=queries, masked=False, cap=0.0, sinks=False), attend_causally, causal=True)
+    case = replace(case, queries=queries, masked=False, cap=0.0, sinks=False)
+    check(case, lambda *given: attend_causally(*given[:5], None), causal=True)
 
 
 def test_the_number_of_threads_changes_no_bit():

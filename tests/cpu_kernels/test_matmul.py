@@ -38,7 +38,7 @@ def test_the_largest_sums_do_not_overflow(format, sign, rows):
     values[:32, ::32] = -1
     values[32:, 1::32] = 3
     weight, x = pack(torch.cat([values, -values]), format), sign * torch.ones(rows, 256)
-    assert error(matmul.linear(x, weight), reference.linear(x, weight)) < (1e-5 if rows < panel.LEAST_ROWS else 2e-4)
+    assert error(matmul.linear(x, weight), reference.linear(x, weight)) < 2e-4  # centres may be rounded to 16 bits
 
 
 @each_format
@@ -68,6 +68,19 @@ def test_a_non_finite_input_shows_in_its_row_only(format, bad, rows):
     assert matmul.linear(x, pack(torch.randn(100, 200), format)).isfinite().sum(1).tolist() == [100, 0] + [100] * (
         rows - 2
     )
+
+
+@pytest.mark.parametrize("format", [one for one in FORMATS.values() if one.bits < 8], ids=lambda one: one.name)
+@pytest.mark.parametrize("rows", [1, 8, 300])
+@pytest.mark.parametrize("experts", [0, 3])
+def test_two_huge_activations_in_a_row_do_not_drown_their_neighbours(format, rows, experts):
+    values, x = torch.randn(*[experts] * bool(experts), 130, 1024), torch.randn(rows, 1024)
+    weight, huge = pack(values, format), torch.zeros(rows, 1024)
+    huge[range(rows), torch.randint(512, (rows,))], huge[range(rows), torch.randint(512, 1024, (rows,))] = 300, -200
+    given = (torch.randint(experts, (2 * rows,)),) if experts else ()
+    ours, theirs = (matmul.experts, reference.experts) if experts else (matmul.linear, reference.linear)
+    lost = ours(x + huge, weight, *given) - theirs(x + huge, weight, *given)
+    assert lost.norm() < 0.015 * theirs(x, weight, *given).norm()  # one term alone loses 0.2
 
 
 @pytest.mark.parametrize("index", [-1, 3])

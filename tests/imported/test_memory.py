@@ -46,7 +46,7 @@ def fp8(n, k):
     return {"weight": (words(n, k // 4) & 0x3F3F3F3F).view(torch.float8_e4m3fn), "weight_scale": scales(n // 128, 1)}
 
 
-def write(folder, parts, width=1024, inner=8192):
+def write(folder, parts, width=1024, inner=16384):
     """One layer of random codes."""
     config = transformers.LlamaConfig(hidden_size=width, intermediate_size=inner, num_hidden_layers=1, vocab_size=64)
     with torch.device("meta"):
@@ -61,9 +61,9 @@ def write(folder, parts, width=1024, inner=8192):
 
 
 def test_no_matrix_is_ever_whole_in_float(tmp_path):
-    """The MLP's take 32 MiB each."""
+    """The MLP's take 64 MiB each. A tile's scratch is 14, and the heap drifts by up to as much again."""
     first = write(tmp_path / "first", gptq, 128, 128)
     folders = [write(tmp_path / parts.__name__, parts) for parts in (gptq, awq, bitsandbytes, fp8)]
     excesses = [json.loads(line)[0] for line in python("-c", MEASURE, first, *folders).stdout.splitlines()]
     assert len(excesses) == 4
-    assert max(excesses) < 28, excesses
+    assert max(excesses) < 40, excesses

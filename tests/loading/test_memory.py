@@ -43,7 +43,9 @@ def test_the_peak_is_the_result_plus_bounded_scratch_and_deleting_returns_it(sav
 
 
 @pytest.mark.hub
-def test_a_full_prompt_stays_within_a_tight_budget_and_near_the_plan():
-    out = python("-m", "benchmarks.ram_budget", "HuggingFaceTB/SmolLM2-135M-Instruct", "1024:330MiB", "--json").stdout
-    (found,) = json.loads(out)
-    assert 0.8 * found["Plan MiB"] < found["Peak MiB"] <= found["Plan MiB"] <= 330
+@pytest.mark.parametrize("mode", ["replayed", "eager"])
+def test_a_full_prompt_stays_within_a_tight_budget_and_near_the_plan(mode):
+    """The plan's fixed reserves are a fifth of so small a model's. A larger one's peak is in docs/benchmarks.md."""
+    job = "HuggingFaceTB/SmolLM2-135M-Instruct", "1024:310MiB", "--json"
+    (found,) = json.loads(python("-m", "benchmarks.ram_budget", *job, LOWVRAM_DECODING=mode).stdout)
+    assert 0.75 * found["Plan MiB"] < found["Peak MiB"] <= found["Plan MiB"] <= 310

@@ -145,6 +145,25 @@ def test_one_requests_failure_does_not_end_the_others(make, monkeypatch):
     assert tokens_of(good) == generated(engine, good)
 
 
+def test_prompts_that_arrive_together_share_a_pass_unless_one_can_reuse_another(make, monkeypatch):
+    engine, read, passes = make(precision="int8", batch=8), crowd.read, []
+    monkeypatch.setattr(crowd, "read", lambda *given: passes.append([*map(len, given[1])]) or read(*given))
+    prompts = [prompt(30), prompt(2) + prompt(20, 1), prompt(5, 2), prompt(30) + prompt(4, 3), prompt(300, 4)]
+    requests = [ask(engine, one, 3) for one in prompts]
+    engine.finish_all()
+    assert passes == [[30, 22, 5], [4], [256], [44]]
+    assert [tokens_of(request) for request in requests] == [generated(engine, request) for request in requests]
+
+
+def test_one_prompts_failure_does_not_end_those_that_were_read_with_it(make):
+    engine = make(precision="int8")
+    engine.model.get_input_embeddings().weight.data[5] = torch.nan
+    good, bad = ask(engine, prompt(9)), ask(engine, [5, *prompt(9, 1)])
+    engine.finish_all()
+    assert isinstance(bad.pieces[-1], lowvram.LowVramError)
+    assert tokens_of(good) == generated(engine, good)
+
+
 def test_a_seed_decides_a_sample_whatever_runs_beside_it(make):
     engine = make()
     requests = [ask(engine, prompt(9), 12, Sampling(temperature=1, seed=seed)) for seed in (1, 2, 1, None, None)]
