@@ -20,8 +20,8 @@ from lowvram.planning.search import LEAST_CHUNK
 from lowvram.planning.sizes import Job
 
 _WHOLE = (
-    " The prompt cannot be fed in chunks, since it has images, asks for every token's output, or does without "
-    "lowvram's cache."
+    " The prompt cannot be fed in chunks, since it has images or token types, asks for every token's output, or does "
+    "without lowvram's cache."
 )
 
 

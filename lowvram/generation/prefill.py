@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lowvram.generation.cache import our_layers
+from lowvram.planning.families import marks_prefix_by_zero
 
 _SLICED_LAST = ("input_ids", "position_ids", "token_type_ids", "mm_token_type_ids", "cache_position")
 _PER_TOKEN_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
@@ -22,7 +23,7 @@ def prompt_shape(inputs: dict[str, Any]) -> tuple[int, int] | None:
 
 
 def can_chunk(model: Any, inputs: dict[str, Any], cache: Any) -> bool:
-    """Only where the caller wants nothing of the earlier tokens, and no input, such as an image, spans chunks."""
+    """Only where the caller wants nothing of the earlier tokens, and no image or marked prefix spans chunks."""
     kept = inputs.get("logits_to_keep")
     if not isinstance(kept, int) or kept < 1 or torch.is_grad_enabled():
         return False
@@ -30,6 +31,8 @@ def can_chunk(model: Any, inputs: dict[str, Any], cache: Any) -> bool:
         return False
 
     def divides(name: str, value: Any) -> bool:
+        if isinstance(value, Tensor) and name.endswith("token_type_ids"):
+            return name in _SLICED_LAST and not (marks_prefix_by_zero(model.config.model_type) or value.any())
         if isinstance(value, Tensor):
             return name in (*_SLICED_LAST, "inputs_embeds") or (name == "attention_mask" and value.dim() == 2)
         return value is cache or isinstance(value, int | None) or value == {}

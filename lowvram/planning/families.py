@@ -29,6 +29,10 @@ def takes_chunks(model_type: str, stateful: bool) -> bool:
     return model_type in _table()["chunks"]["stateful"] if stateful else model_type not in _table()["chunks"]["never"]
 
 
+def marks_prefix_by_zero(model_type: str) -> bool:
+    return model_type in _table()["chunks"]["marked_by_zero"]
+
+
 def replays_growing_tensors(model_type: str) -> bool:
     return model_type in _table()["replay"]["growing"]
 

@@ -98,6 +98,8 @@ class Reader:
         ids = inputs.get("input_ids")
         if ids is None or ids.shape[-1] < 2 or inputs.get("logits_to_keep") != 1 or not can_chunk(model, inputs, cache):
             return None
+        if not settings_of(cache) or not 0 <= ids.min() <= ids.max() < model.lowvram_runtime.room.footprint.vocabulary:
+            return None
         size, length, step = self._chunk_for(cache, *ids.shape), ids.shape[1], as_step(model, inputs, cache)
         step = step._replace(mask=None) if step.mask is None or step.mask.all() else step
         if not _is_whole(step, length) or not (learned := self._library.find_stretchy(model, step)):

@@ -160,7 +160,8 @@ class Program:
     def _stretched(self, stretchy: Stretchy, rows: int) -> Stretch:
         if not self._stretch or self._stretch.tokens != rows:
             self._stretch, (extents,) = None, self._extents.values()
-            self._stretch = Stretch(stretchy, rows, range(stretchy.steps), extents.resized(rows))
+            with torch.inference_mode(False):  # a later call may write to it outside that mode
+                self._stretch = Stretch(stretchy, rows, range(stretchy.steps), extents.resized(rows))
         return self._stretch
 
     def run(self, inputs: dict[str, Any], caches: Sequence[Any], mask: Tensor | None, drafted: bool = False) -> Tensor:

@@ -37,7 +37,7 @@ def rehearsal(cache: Any, rows: int) -> Any:
                 raise UnsuitedError(f"its cache has a {type(layer).__name__}")
             return copy.deepcopy(layer)
         new = Layer(settings, layer.window)  # type: ignore[arg-type]
-        if layer.stores:
+        if layer.stores and layer.stores[0].count:
             index = torch.arange(REHEARSED_TOKENS).clamp_max(layer.stores[0].count - 1)
             first = slice(None), slice(0, int(index[-1]) + 1), layer.device, layer.dtype
             new.append(*(store.read(*first)[:1, :, index].expand(rows, -1, -1, -1) for store in layer.stores))

@@ -99,7 +99,7 @@ def test_only_the_last_token_goes_past_the_last_keys(saved, monkeypatch):
     model, sizes, make = lowvram.load(saved("llama"), precision="int8"), [], Stretch.__init__
     monkeypatch.setattr(Stretch, "__init__", lambda *given: sizes.append(given[2:4]) or make(*given))
     model.generate(**prompt(1, 400), **settings(1))
-    (tokens, body), (last, tail) = sizes
+    (tokens, body), (last, tail) = sizes[-2:]
     assert (tokens, last, body.stop) == (200, 1, tail.start)
     assert len(tail) > len(body) / 5
 
@@ -122,6 +122,49 @@ def test_a_step_that_cannot_be_stretched_is_recorded_for_its_own_shape(tmp_path,
     assert max(map(error, output.logits, eagerly(model, given, output.sequences))) < 5e-4
 
 
-def test_a_token_that_the_model_lacks_is_an_error(saved):
-    with pytest.raises(IndexError):
-        lowvram.load(saved("llama"), precision="int8").generate(torch.full((1, 300), tiny.VOCAB), max_new_tokens=1)
+@pytest.mark.parametrize("name", ["llama", "llama-tied"])
+def test_a_token_that_the_model_lacks_is_an_error_that_leaves_no_trace(saved, passes, name):
+    model, ids = lowvram.load(saved(name, aligned=True), precision="int8"), prompt(1, 256)["input_ids"]
+    for place in (3, 255):
+        with pytest.raises(IndexError):
+            model.generate(ids.index_fill(1, torch.tensor(place), tiny.VOCAB), max_new_tokens=1)
+    model.generate(ids, max_new_tokens=1)
+    assert passes == [[256]]
+
+
+@pytest.mark.parametrize("length", [40, 300])
+def test_tokens_of_a_prefix_see_one_another(tmp_path, length):
+    vision = transformers.SiglipVisionConfig(hidden_size=16, intermediate_size=16, num_attention_heads=2, image_size=16)
+    text = transformers.GemmaConfig(**tiny.GROUPED)
+    config = transformers.PaliGemmaConfig(vision_config=vision, text_config=text, projection_dim=120, hidden_size=120)
+    transformers.PaliGemmaForConditionalGeneration(config).save_pretrained(tmp_path)
+    model, given = lowvram.load(tmp_path, precision="int8"), prompt(1, length)
+    given["token_type_ids"] = torch.zeros(1, length, dtype=torch.long)
+    with counted():
+        first = model.generate(**given, **settings(2)).logits[0]
+    assert error(first, model(**given).logits[:, -1]) < 1e-3
+
+
+def test_a_batch_runs_outside_inference_mode_after_one_inside(saved):
+    model = lowvram.load(saved("llama"), precision="int8")
+    with counted():
+        with torch.inference_mode():
+            inside = model.generate(**prompt(3), **settings(4)).sequences
+        assert torch.equal(model.generate(**prompt(3), **settings(4)).sequences, inside)
+
+
+def test_a_cache_that_was_cut_back_to_nothing_takes_a_prompt(saved, passes):
+    model = lowvram.load(saved("llama"), precision="int8")
+    first = model.generate(**prompt(1), **settings(1))
+    first.past_key_values.crop(-40)
+    with counted():
+        again = model.generate(**prompt(1), **settings(2), past_key_values=first.past_key_values)
+    assert passes == [[40]]
+    assert error(again.logits[0], first.logits[0]) < 1e-3
+
+
+def test_a_model_may_set_the_cache_aside_for_a_long_prompt(tmp_path):
+    config = transformers.Phi3Config(**tiny.SIZES, original_max_position_embeddings=64, max_position_embeddings=512)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    model, given = lowvram.load(tmp_path, precision="int8"), prompt(1, 300)
+    assert error(model.generate(**given, **settings(2)).logits[0], model(**given).logits[:, -1]) < 2e-3
