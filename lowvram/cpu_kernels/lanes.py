@@ -109,6 +109,19 @@ def _neighbours(v: Vectors, a: ir.Value, b: ir.Value) -> ir.Value:
 fold = _operation(_LANES(_LANES, _LANES), _neighbours)
 
 
+def _transposed(v: Vectors, source: ir.Value, source_stride: ir.Value, target: ir.Value, stride: ir.Value) -> None:
+    rows, half = [v.load(v.advance(source, source_stride, row), 0, _FLOATS) for row in range(WIDTH)], WIDTH // 2
+    picks = [ir.Constant(_INTS, [first + lane // 2 + lane % 2 * WIDTH for lane in range(WIDTH)]) for first in (0, half)]
+    for _ in range(WIDTH.bit_length() - 1):
+        rows = [v.builder.shuffle_vector(rows[row], rows[row + half], pick) for row in range(half) for pick in picks]
+    for row, values in enumerate(rows):
+        v.store(values, v.advance(target, stride, row), 0)
+
+
+# A square of floats: from an address and its rows' stride in bytes, to another such pair.
+transpose = _operation(types.void(*[_ADDRESS] * 4), _transposed)
+
+
 def _overload(python: Any, instruction: str) -> None:
     emitted = _operation(
         _LANES(_LANES, _LANES), lambda v, a, b: getattr(v.builder, instruction)(a, b, flags=["contract"])
@@ -157,6 +170,16 @@ def exp(x: Lanes) -> Lanes:
         x - twos * 0.693359375 + twos * 2.1219444005469057e-4
     )  # ln 2 in two parts, of which the first multiplies exactly
     series = ((((((r * (1 / 5040) + 1 / 720) * r + 1 / 120) * r + 1 / 24) * r + 1 / 6) * r + 0.5) * r + 1.0) * r + 1.0
+    return series * _two_to_the(rounded)
+
+
+@inlined
+def small_power_of_two(x: Lanes) -> Lanes:
+    """For x up to 0, to within 2e-7. It is exactly 0 below -126.5, and keeps NaN."""
+    x = maximum(splat(-127.0), x)
+    rounded = x + ROUNDER
+    r = x - (rounded - ROUNDER)
+    series = ((((r * 0.00132647242 + 0.00967151324) * r + 0.0555073376) * r + 0.240222421) * r + 0.693146978) * r + 1.0
     return series * _two_to_the(rounded)
 
 

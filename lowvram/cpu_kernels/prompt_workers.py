@@ -1,7 +1,7 @@
 """Causal attention of many queries over a cache, in numba.
 
-The queries lie as the results do, token by token. A task is 64 queries of one head. A lane is a query, so that the
-softmax never crosses lanes; every scratch array but the keys and values is [something][64 queries].
+The queries lie as the results do, token by token. A task is some groups of queries of one head. A lane is a query, so
+that the softmax never crosses lanes: a group's scratch is lines of one number for each of its queries.
 """
 
 from typing import Any
@@ -14,12 +14,13 @@ from lowvram.cpu_kernels.attention_workers import BLOCK, extents_of, find
 from lowvram.cpu_kernels.intrinsics import ISA, allocate, clear, fetch_add, free, parallel_for, pointer
 from lowvram.cpu_kernels.jobs import DONE, NO_MEMORY, WIDTH
 from lowvram.cpu_kernels.jobs import attention as at
-from lowvram.cpu_kernels.lanes import exp, inlined, load, read, splat, store, write
+from lowvram.cpu_kernels.lanes import inlined, load, read, splat, store, write
 from lowvram.generation.extents import COUNT, FIRST, KEYS, VALUES
 
-ROWS = 64
-LINE, VECTOR = 4 * ROWS, 4 * WIDTH  # bytes
-STEP = 2 * WIDTH if ISA.lanes == WIDTH else WIDTH  # queries in one product: eight registers of sums
+STEP = 2 * WIDTH if ISA.lanes == WIDTH else WIDTH  # queries in a group, for eight registers of sums
+ROWS = 128  # in a task, which widens each key once for all of them
+LINE, VECTOR = 4 * STEP, 4 * WIDTH  # bytes
+LAST, TOP, WEIGHT, FADE, STATE = range(0, 5 * LINE, LINE)  # a group's first lines; its queries and sums follow
 
 
 @inlined
@@ -43,54 +44,102 @@ def _product(left: int, across: int, along: int, right: int, depth: int, out: in
 def _widen(job: Any, line: Any, field: int, width: int, head: int, start: int, count: int, out: int) -> None:
     """Some tokens of one block as float32."""
     source, ranges = find(job, line, field, width, head, start)
-    for token in range(count):
+    if ranges:
         for channel in range(0, width, WIDTH):
-            index = token * width + channel
-            if ranges:
-                x = lanes.load_int8(source + index) * lanes.load_bfloat16(ranges + 2 * (width + channel))
-                x += lanes.load_bfloat16(ranges + 2 * channel)
-            elif job[at.KIND] == at.FLOAT32:
-                x = load(source + 4 * index)
-            elif job[at.KIND] == at.FLOAT16:
-                x = lanes.load_float16(source + 2 * index)
-            else:
-                x = lanes.load_bfloat16(source + 2 * index)
-            store(out + 4 * index, x)
+            centre = lanes.load_bfloat16(ranges + 2 * channel)
+            scale = lanes.load_bfloat16(ranges + 2 * (width + channel))
+            for index in range(channel, count * width, width):
+                store(out + 4 * index, lanes.load_int8(source + index) * scale + centre)
+        return
+    kind = job[at.KIND]
+    for index in range(0, count * width, WIDTH):
+        if kind == at.FLOAT16:
+            store(out + 4 * index, lanes.load_float16(source + 2 * index))
+        else:
+            store(
+                out + 4 * index,
+                load(source + 4 * index) if kind == at.FLOAT32 else lanes.load_bfloat16(source + 2 * index),
+            )
 
 
 @inlined
-def _soften(scores: int, count: int, start: int, state: int) -> None:
-    """Scores become weights. The state's lines: the last token seen, the top score, the total weight, the fade."""
-    last, before = load(state) - start, load(state + LINE)
+def _soften(scores: int, count: int, start: int, seen_by_all: int, state: int) -> None:
+    """Scores, which are logarithms to base 2, become weights."""
+    last, before = load(state + LAST) - start, load(state + TOP)
+    for token in range(max(0, seen_by_all), count):
+        line = scores + token * LINE
+        store(line, lanes.where_less(last, splat(token), splat(-np.inf), load(line)))
     top, weight = before, splat(0.0)
-    for token in range(count):
-        x = lanes.where_less(last, splat(token), splat(-np.inf), load(scores + token * LINE))
-        store(scores + token * LINE, x)
-        top = lanes.maximum(top, x)
     for line in range(scores, scores + count * LINE, LINE):
-        x = exp(load(line) - top)
+        top = lanes.maximum(top, load(line))
+    for line in range(scores, scores + count * LINE, LINE):
+        x = lanes.small_power_of_two(load(line) - top)
         store(line, x)
         weight += x
-    fade = exp(before - top)
-    store(state + LINE, top)
-    store(state + 2 * LINE, load(state + 2 * LINE) * fade + weight)
-    store(state + 3 * LINE, fade)
+    fade = lanes.small_power_of_two(before - top)
+    store(state + TOP, top)
+    store(state + WEIGHT, load(state + WEIGHT) * fade + weight)
+    store(state + FADE, fade)
+
+
+@inlined
+def _group_bytes(job: Any) -> int:
+    return STATE + (job[at.KEY_WIDTH] + job[at.VALUE_WIDTH]) * LINE
 
 
 @inlined
 def _scratch_bytes(job: Any) -> int:
-    """Of one thread."""
-    return (2 * job[at.KEY_WIDTH] + 2 * job[at.VALUE_WIDTH] + BLOCK + 5) * LINE
+    """Of one thread: a block's scores, keys and values, and the groups."""
+    return BLOCK * (LINE + 4 * (job[at.KEY_WIDTH] + job[at.VALUE_WIDTH])) + ROWS // STEP * _group_bytes(job) + VECTOR
+
+
+@inlined
+def _fold_block(group: int, scores: int, count: int, start: int, seen_by_all: int, key_width: int, width: int) -> None:
+    keys, sums = scores + BLOCK * LINE, group + STATE + key_width * LINE
+    for token in range(0, count, 4):
+        _product(keys + 4 * key_width * token, 4 * key_width, 4, group + STATE, key_width, scores + token * LINE, 0)
+    for offset in range(0, LINE, VECTOR):
+        _soften(scores + offset, count, start, seen_by_all, group + offset)
+    for channel in range(0, width, 4):
+        values = keys + 4 * (BLOCK * key_width + channel)
+        _product(values, 4, 4 * width, scores, count, sums + channel * LINE, group + FADE)
+
+
+@inlined
+def _place(row: int, group_bytes: int) -> int:
+    return row // STEP * group_bytes + 4 * (row % STEP)
+
+
+@inlined
+def _begin(source: int, stride: int, rows: int, width: int, scale: float, state: int, spare: int) -> None:
+    """Turns a vector's worth of queries into lanes. Past the last row, that is taken again."""
+    for row in range(WIDTH):
+        for offset in range(0, 4 * width, VECTOR):
+            store(spare + 4 * width * row + offset, load(source + min(row, rows - 1) * stride + offset) * scale)
+    for channel in range(0, width, WIDTH):
+        lanes.transpose(spare + 4 * channel, 4 * width, state + STATE + channel * LINE, LINE)
+    store(state + TOP, splat(-1e30))
+
+
+@inlined
+def _finish(state: int, sums: int, rows: int, width: int, out: int, stride: int, spare: int) -> None:
+    for channel in range(0, width, WIDTH):
+        lanes.transpose(sums + channel * LINE, LINE, spare + 4 * channel, 4 * width)
+    for row in range(rows):
+        share = np.float32(1) / read(state + WEIGHT + 4 * row)
+        for offset in range(0, 4 * width, VECTOR):
+            store(out + row * stride + offset, load(spare + 4 * width * row + offset) * share)
 
 
 def work(thread: int, _end: int, address: int) -> None:
     job = numba.carray(pointer((address,)), at.FIELDS, np.int64)
     queries, key_width, width = job[at.QUERIES], job[at.KEY_WIDTH], job[at.VALUE_WIDTH]
-    heads, tiles, scale = job[at.KV_HEADS] * job[at.GROUP], -(-queries // ROWS), job.view(np.float64)[at.SCALE]
+    heads, tiles, size = job[at.KV_HEADS] * job[at.GROUP], -(-queries // ROWS), _group_bytes(job)
+    scale = np.float32(job.view(np.float64)[at.SCALE] / np.log(2))
     clear((job[at.PARTS] + thread * _scratch_bytes(job), _scratch_bytes(job)))
-    q = (job[at.PARTS] + thread * _scratch_bytes(job) + 63) // 64 * 64
-    keys, values = q + key_width * LINE, q + 2 * key_width * LINE
-    sums, scores, state = values + width * LINE, values + 2 * width * LINE, values + (2 * width + BLOCK) * LINE
+    scores = (job[at.PARTS] + thread * _scratch_bytes(job) + 63) // 64 * 64
+    keys = scores + BLOCK * LINE
+    values, groups = keys + 4 * BLOCK * key_width, keys + 4 * BLOCK * (key_width + width)
     while True:
         task = fetch_add((address + 8 * at.NEXT_TASK, 1))
         if task >= job[at.BATCH] * heads * tiles:
@@ -98,35 +147,28 @@ def work(thread: int, _end: int, address: int) -> None:
         sequence, head = divmod(task // tiles, heads)
         first, line = (tiles - 1 - task % tiles) * ROWS, extents_of(job)[sequence]
         rows, position = min(ROWS, queries - first), line[COUNT] - queries + first
-        for row in range(ROWS):
-            source = job[at.QUERY] + 4 * key_width * ((sequence * queries + first + min(row, rows - 1)) * heads + head)
-            for channel in range(key_width):
-                write(q + channel * LINE + 4 * row, read(source + 4 * channel) * scale)
-            write(state + 4 * row, position + row)
-            write(state + LINE + 4 * row, -1e30)
-            write(state + 2 * LINE + 4 * row, 0.0)
-        for place in range(sums, scores, VECTOR):
-            store(place, splat(0.0))
+        token = (sequence * queries + first) * heads + head
+        clear((groups, -(-rows // STEP) * size))
+        for row in range(0, rows, WIDTH):
+            source, state = job[at.QUERY] + 4 * key_width * (token + row * heads), groups + _place(row, size)
+            _begin(source, 4 * key_width * heads, min(WIDTH, rows - row), key_width, scale, state, keys)
+            for lane in range(WIDTH):
+                write(state + LAST + 4 * lane, position + row + lane)
         for block in range(line[FIRST] // BLOCK * BLOCK, position + rows, BLOCK):
             start = max(block, line[FIRST])
             held = min(block + BLOCK, position + rows) - start
             _widen(job, line, KEYS, key_width, head // job[at.GROUP], start, held, keys)
             _widen(job, line, VALUES, width, head // job[at.GROUP], start, held, values)
             for row in range(0, rows, STEP):
-                count, lane = min(held, position + row + STEP - start), 4 * row
-                for token in range(0, count, 4):
-                    left = keys + 4 * key_width * token
-                    _product(left, 4 * key_width, 4, q + lane, key_width, scores + token * LINE + lane, 0)
-                for offset in range(lane, lane + 4 * STEP, VECTOR):
-                    _soften(scores + offset, count, start, state + offset)
-                for channel in range(0, width if count > 0 else 0, 4):
-                    out = sums + channel * LINE + lane
-                    _product(values + 4 * channel, 4, 4 * width, scores + lane, count, out, state + 3 * LINE + lane)
-        for row in range(rows):
-            out = job[at.OUT] + 4 * width * ((sequence * queries + first + row) * heads + head)
-            share = np.float32(1) / read(state + 2 * LINE + 4 * row)
-            for channel in range(width):
-                write(out + 4 * channel, read(sums + channel * LINE + 4 * row) * share)
+                before = position + row - start
+                if before + STEP > 0:
+                    group = groups + row // STEP * size
+                    _fold_block(group, scores, min(held, before + STEP), start, before + 1, key_width, width)
+        for row in range(0, rows, WIDTH):
+            out, state = job[at.OUT] + 4 * width * (token + row * heads), groups + _place(row, size)
+            _finish(
+                state, state + STATE + key_width * LINE, min(WIDTH, rows - row), width, out, 4 * width * heads, values
+            )
 
 
 def run(address: int) -> int:

@@ -83,6 +83,10 @@ def _cat(out: Tensor, parts: tuple[Tensor, ...], dim: int = 0) -> list[Loop] | N
     return [Loop(kinds.COPY, place, part) for place, part in zip(places, parts, strict=True)]
 
 
+def _stack(out: Tensor, parts: tuple[Tensor, ...], dim: int = 0) -> list[Loop] | None:
+    return [Loop(kinds.COPY, place, part) for place, part in zip(out.unbind(dim), parts, strict=True)]
+
+
 # Each takes the result, then the operation's own arguments. None means that torch must run it.
 LOOPS: dict[Any, Callable[..., list[Loop] | None]] = {
     **dict.fromkeys((aten.add.Tensor, aten.add_.Tensor), _binary(kinds.ADD)),
@@ -103,6 +107,7 @@ LOOPS: dict[Any, Callable[..., list[Loop] | None]] = {
     aten.mm.default: _small_product,
     aten.addmm.default: _small_biased_product,
     aten.cat.default: _cat,
+    aten.stack.default: _stack,
 }
 
 

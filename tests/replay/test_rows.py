@@ -37,6 +37,8 @@ CASES = {
     "router": lambda x: (aten.mm.default, x[0], x[1, :2].T),
     "gains": lambda x: (aten.mul.Tensor, x, x[0, 0]),
     "a number a row": lambda x: (aten.add.Tensor, x, x[..., :1]),
+    "interleaved": lambda x: (aten.stack.default, (x[0], x[1]), -1),
+    "biased router": lambda x: (aten.addmm.default, x[1, 0, :2], x[0], x[1, :2].T),
     "silu": lambda x: (aten.silu.default, x),
 }
 
