@@ -186,3 +186,14 @@ def small_power_of_two(x: Lanes) -> Lanes:
 @inlined
 def tanh(x: Lanes) -> Lanes:
     return splat(1.0) - splat(2.0) / (exp(x * 2.0) + 1.0)
+
+
+@inlined
+def silu(x: Lanes) -> Lanes:
+    return x / (exp(x * -1.0) + 1.0)
+
+
+@inlined
+def gelu(x: Lanes) -> Lanes:
+    """The form with tanh, as a sigmoid of twice its cubic."""
+    return x / (exp(x * (x * x * -0.07135481627260025 - 1.5957691216057308)) + 1.0)

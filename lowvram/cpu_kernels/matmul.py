@@ -34,25 +34,18 @@ def _functions(format: str) -> tuple[int, ...]:
     return pool(), addresses["round_rows"], addresses["multiply"], compiled(format).addresses[format]
 
 
-def job_for(x: Tensor, ids: Tensor | None, *parts: tuple[Weight, Tensor]) -> np.ndarray:
-    """For weights with their results. Those and x are contiguous, in float32 and as wide as the padded weights."""
+def job_for(x: Tensor, ids: Tensor | None, *parts: tuple[Weight, int, Tensor], gate: str | None = None) -> np.ndarray:
+    """For weights, each with its first block and its result. Those and x are contiguous, in float32 and padded."""
     first, sources = parts[0][0], x.numel() // x.shape[-1]
     rows, routing = sources, (0, 1, 1)
     if ids is not None:
         rows, routing = len(ids), (ids.data_ptr(), len(first.tensors[0]), len(ids) // sources)
-    job = [
-        *_functions(first.format_name),
-        thread_count(),
-        first.bits,
-        x.data_ptr(),
-        rows,
-        x.shape[-1] // 64,
-        *routing,
-        0,
-    ]
-    for weight, out in parts:
-        job += [*[part.data_ptr() for part in weight.tensors], out.data_ptr(), out.shape[-1] // 64]
-        job[fields.ALL_BLOCKS] += job[-1]
+    job = [*_functions(first.format_name), thread_count(), first.bits, x.data_ptr(), rows, x.shape[-1] // 64, *routing]
+    job += fields.GATES.index(gate), sum(out.shape[-1] for *_, out in parts[: 1 if gate else None]) // 64
+    for weight, start, out in parts:
+        blocks = -(-weight.n // 64)
+        job += [part.data_ptr() + (start and start * part.nbytes // routing[1] // blocks) for part in weight.tensors]
+        job += blocks, out.data_ptr(), out.shape[-1] // 64
     return np.array(job + [0] * (fields.RECORDS - len(job)), np.int64)
 
 
@@ -65,7 +58,7 @@ def _product(x: Tensor, weight: Weight, ids: Tensor | None) -> Tensor:
         x = x.float().contiguous()
     out = x.new_empty((*(batch if ids is None else ids.shape), n + -n % 64))
     if out.numel():
-        job = job_for(x, ids, (weight, out))
+        job = job_for(x, ids, (weight, 0, out))
         compiled("matmul").run(job.ctypes.data)
     return out[..., :n].contiguous() if n % 64 else out
 

@@ -1,11 +1,13 @@
 """The numba functions: one that lays out a matmul's work, and two that torch's threads run."""
 
+from typing import Any
+
 import numba
 import numpy as np
 
 from lowvram.cpu_kernels.activations import RECORD_BYTES, SPAN
-from lowvram.cpu_kernels.intrinsics import allocate, call_with, clear, fetch_add, free, parallel_for, pointer
-from lowvram.cpu_kernels.jobs import DONE, NO_EXPERT, NO_MEMORY
+from lowvram.cpu_kernels.intrinsics import allocate, call_with, clear, fetch_add, free, on_stack, parallel_for, pointer
+from lowvram.cpu_kernels.jobs import DONE, NO_EXPERT, NO_MEMORY, WIDTH
 from lowvram.cpu_kernels.jobs.matmul import (
     ALL_BLOCKS,
     BATCH_TABLE,
@@ -13,8 +15,11 @@ from lowvram.cpu_kernels.jobs.matmul import (
     BITS,
     BLOCKS,
     CODES,
+    EXPERT_BLOCKS,
     EXPERTS,
     FIELDS,
+    GATE,
+    GATES,
     IDS,
     MULTIPLIER,
     OUT,
@@ -34,6 +39,7 @@ from lowvram.cpu_kernels.jobs.matmul import (
     TILE,
     X,
 )  # fmt: skip
+from lowvram.cpu_kernels.lanes import gelu, inlined, load, silu, store
 from lowvram.cpu_kernels.panel import LEAST_ROWS, MOST_ROWS, ROWS_AT_ONCE
 from lowvram.cpu_kernels.rounding import REMAINDER_BYTES, add_remainders, round_row
 from lowvram.cpu_kernels.tile import ENTRIES, LINE
@@ -41,7 +47,8 @@ from lowvram.cpu_kernels.vectors import WORDS
 
 SERIAL_SPANS = 1024  # fewer spans of activations than this are rounded sooner than threads are woken
 
-_RECORD4, _RECORD8 = RECORD_BYTES[4], RECORD_BYTES[8]
+_RECORD4, _RECORD8, _GELU = RECORD_BYTES[4], RECORD_BYTES[8], GATES.index("gelu")
+_products_on_stack, _rows_on_stack = on_stack(MOST_ROWS * 2 * WORDS), on_stack(MOST_ROWS * 8)
 
 
 def round_rows(begin: int, end: int, address: int) -> None:
@@ -52,38 +59,58 @@ def round_rows(begin: int, end: int, address: int) -> None:
         round_row(job, row, job[X] + places[row] // job[REPEATS] * job[SPANS] * SPAN * 4)
 
 
+@inlined
+def _block(job: Any, batch: Any, part: int, column: int, out: int, places: int, stride: int) -> None:
+    """A batch's rows times one block. `places` is the address of their rows in `out`."""
+    bits, spans, block = job[BITS], job[SPANS], batch[0] * job[part + EXPERT_BLOCKS] + column
+    row, count = batch[1], batch[2] - batch[1]
+    groups, record_bytes = (2, _RECORD4) if bits < 8 else (1, _RECORD8)
+    codes = job[part + CODES] + block * spans * 2 * bits * WORDS
+    scales = job[part + SCALES] + block * spans * groups * ENTRIES
+    steps, records = job[part + STEPS] + block * groups * WORDS, job[RECORDS] + row * spans * record_bytes
+    call_with((job[TILE], count, codes, scales, steps, records, spans, out, places, stride))
+    rows = numba.carray(pointer((places,)), count, np.int64)
+    for index in range(count if bits < 8 else 0):
+        add_remainders(job, row + index, codes, scales, steps, out + rows[index] * stride)
+
+
+@inlined
+def _task(job: Any, batch: Any, column: int, products: int, in_order: int) -> None:
+    """A gate's two products stay in the cache, at `products`. `in_order` is the address of 0, 1, 2 and so on."""
+    part, places = PARTS, job[PLACES] + 8 * batch[1]
+    while column >= job[part + BLOCKS]:
+        column, part = column - job[part + BLOCKS], part + PART
+    out, stride = job[part + OUT] + column * WORDS, job[part + BLOCKS] * WORDS
+    for half in range(2 if job[GATE] else 1):
+        where = (products + half * WORDS, in_order, 2 * WORDS) if job[GATE] else (out, places, stride)
+        _block(job, batch, part + half * PART, column, where[0], where[1], where[2])
+    rows = numba.carray(pointer((places,)), batch[2] - batch[1], np.int64)
+    for index in range(len(rows) if job[GATE] else 0):
+        for offset in range(0, WORDS, 4 * WIDTH):
+            here = products + 2 * WORDS * index + offset
+            gate = gelu(load(here)) if job[GATE] == _GELU else silu(load(here))
+            store(out + rows[index] * stride + offset, gate * load(here + WORDS))
+
+
 def multiply(thread: int, _end: int, address: int) -> None:
     """Takes tasks, each a batch of rows times a block: those of its own share, and then what is left of the others'.
 
     A share is one run of memory, so that all which a thread fetches ahead is for itself.
     """
     job = numba.carray(pointer((address,)), FIELDS, np.int64)
+    products, in_order = _products_on_stack(()), _rows_on_stack(())
     batches = numba.carray(pointer((job[BATCH_TABLE],)), (job[BATCHES], 3), np.int64)
-    destinations = numba.carray(pointer((job[PLACES],)), job[ROWS], np.int64)
-    bits, spans, tasks, threads = job[BITS], job[SPANS], job[BATCHES] * job[ALL_BLOCKS], job[THREADS]
-    groups, record_bytes = (2, _RECORD4) if bits < 8 else (1, _RECORD8)
+    tasks, threads = job[BATCHES] * job[ALL_BLOCKS], job[THREADS]
+    for row in range(min(job[ROWS], MOST_ROWS)):
+        numba.carray(pointer((in_order,)), MOST_ROWS, np.int64)[row] = row
     for turn in range(threads):
         share = (thread + turn) % threads
-        first, end, taken = (
-            tasks * share // threads,
-            tasks * (share + 1) // threads,
-            address + 8 * FIELDS + LINE * share,
-        )
+        first, end = tasks * share // threads, tasks * (share + 1) // threads
         while True:
-            task = first + fetch_add((taken, 1))
+            task = first + fetch_add((address + 8 * FIELDS + LINE * share, 1))
             if task >= end:
                 break
-            (batch, column), part = divmod(task, job[ALL_BLOCKS]), PARTS
-            while column >= job[part + BLOCKS]:
-                column, part = column - job[part + BLOCKS], part + PART
-            block, row, stop = batches[batch, 0] * job[part + BLOCKS] + column, batches[batch, 1], batches[batch, 2]
-            codes = job[part + CODES] + block * spans * 2 * bits * WORDS
-            scales = job[part + SCALES] + block * spans * groups * ENTRIES
-            steps, records = job[part + STEPS] + block * groups * WORDS, job[RECORDS] + row * spans * record_bytes
-            out, places, stride = job[part + OUT] + column * WORDS, job[PLACES] + 8 * row, job[part + BLOCKS] * WORDS
-            call_with((job[TILE], stop - row, codes, scales, steps, records, spans, out, places, stride))
-            for one in range(row, stop if bits < 8 else row):
-                add_remainders(job, one, codes, scales, steps, out + destinations[one] * stride)
+            _task(job, batches[task // job[ALL_BLOCKS]], task % job[ALL_BLOCKS], products, in_order)
 
 
 def run(address: int) -> int:

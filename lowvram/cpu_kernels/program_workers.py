@@ -69,8 +69,9 @@ def _apply(kind: int, a: Lanes, b: Lanes) -> Lanes:
         return lanes.tanh(a)
     if kind == EXP:
         return exp(a)
-    gate = a * (a * a * 0.07135481627260025 + 1.5957691216057308) if kind == GELU else a  # twice GELU's cubic
-    return (one if kind == SIGMOID else a) / (exp(gate * -1.0) + 1.0)
+    if kind == SIGMOID:
+        return one / (exp(a * -1.0) + 1.0)
+    return lanes.gelu(a) if kind == GELU else lanes.silu(a)
 
 
 @inlined

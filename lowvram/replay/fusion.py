@@ -6,6 +6,7 @@ Each pass only replaces the node that gives a pattern's result. What fed that is
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -88,8 +89,8 @@ def _siblings(graph: Graph, index: int, node: n.Node) -> None:
             graph.nodes[later] = _NOTHING
 
 
-def _gates(graph: Graph, index: int, node: n.Node) -> None:
-    """activation(a) · b, where they are two products of one input, or the halves of one."""
+def _gates(graph: Graph, index: int, node: n.Node, plain: bool = False) -> None:
+    """activation(a) · b, where they are two products of one input, or the halves of one. `plain`: with no bias."""
     if node.operation is not MUL or not graph.maker(out := node.results[0], MUL) or not is_dense(out):
         return
     for first, b in (node.args, node.args[::-1]):
@@ -109,7 +110,7 @@ def _gates(graph: Graph, index: int, node: n.Node) -> None:
             for start in {0, whole.shape[-1] - width}
             if start % 128 == 0 and start >= 0 and same(wanted, columns(whole, start, start + width))
         ]
-        if len(parts) == 2:
+        if len(parts) == 2 and not (plain and any(bias is not None for _, bias, _ in parts)):
             gate = {"gate": "silu" if act.operation is aten.silu.default else "gelu"}
             graph.nodes[index] = n.Node(PRODUCT, (source.args[0], *parts), source.kwargs | gate, (out,))
 
@@ -133,8 +134,8 @@ def _normed(graph: Graph, index: int, node: n.Node) -> None:
 
 _NOTHING = n.Node(None, (), {}, ())
 Passes = tuple[Callable[[Graph, int, n.Node], None], ...]
-CPU_PASSES: Passes = (_products, _siblings)  # where all else costs too little to fuse
-CARD_PASSES: Passes = (_norms, _rotations, *CPU_PASSES, _gates, _residuals, _normed)
+CPU_PASSES: Passes = (_products, _siblings, partial(_gates, plain=True))  # where all else costs too little to fuse
+CARD_PASSES: Passes = (_norms, _rotations, _products, _siblings, _gates, _residuals, _normed)
 
 
 def _is_on(node: n.Node, device: torch.device) -> bool:

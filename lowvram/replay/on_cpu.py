@@ -19,7 +19,7 @@ from lowvram.replay.elementwise import FEW_TERMS, LOOPS, Loop, as_row
 from lowvram.replay.fusion import CPU_PASSES, PRODUCT, fused
 from lowvram.replay.lowering import Call, Lowering
 from lowvram.replay.stretching import KernelRow, Stretchy
-from lowvram.weights.packed import Packed, padded
+from lowvram.weights.packed import BLOCK, Packed, padded
 from lowvram.weights.tensor import PackedTensor
 
 aten = torch.ops.aten
@@ -93,6 +93,8 @@ class OnCpu(Lowering):
             return self._append(*args)
         if operation == n.ATTEND:
             return self._attend(results[0], *args)
+        if operation == PRODUCT and "gate" in kwargs:
+            return self._gated(args[0], results[0], args[1:], **kwargs)
         if operation == PRODUCT:
             parts = [(Packed(*weight), bias, out) for (weight, bias, _), out in zip(args[1:], results, strict=True)]
             return self._product(args[0], kwargs.get("ids"), parts)
@@ -148,12 +150,18 @@ class OnCpu(Lowering):
         (source, before), targets, after = self.dense("inputs", x, padded(x.shape[-1]), torch.float32), [], list[Any]()
         for index, (weight, bias, out) in enumerate(parts):
             target, bring = self.landing(out, padded(weight.n), torch.float32, f"results {index}")
-            targets.append((weight, target))
+            targets.append((weight, 0, target))
             if bias is not None:
                 used, plain = target[..., : weight.n], bias.dtype == torch.float32 and type(bias) in _PLAIN
                 after += self._rows(Loop(kinds.ADD, used, used, bias)) if plain else [partial(used.add_, bias)]
             after += bring
         return [*before, self._call("matmul", matmul.job_for(source, ids, *targets)), *after]
+
+    def _gated(self, x: Tensor, out: Tensor, parts: tuple, gate: str, ids: Tensor | None = None) -> list[Any]:
+        source, before = self.dense("inputs", x, x.shape[-1], torch.float32)
+        target, after = self.landing(out, padded(out.shape[-1]), torch.float32)
+        halves = [(Packed(*weight), start // BLOCK, target) for weight, _, start in parts]
+        return [*before, self._call("matmul", matmul.job_for(source, ids, *halves, gate=gate)), *after]
 
     def _job(self, layer: n.CacheLayer, query: Tensor, out: Tensor, scale: float, cap: float, sinks: Any) -> np.ndarray:
         return attention.job_for(query, self.stores[layer.index][0], self.extents(layer), scale, cap, sinks, out)

@@ -55,7 +55,10 @@ class _Handover:
         sinks = stretch.tensor(sinks)[0] if type(sinks) is n.View else sinks
         mask = self._mask(layer.window, layer.get_seq_length(), query.shape[2], keys.shape[2])
         out = own(node.results[0])[:, :, 0]
-        out.copy_(attend_to(query, keys, values, mask, scale, cap or None, sinks, None, 0, room=out)[0])
+        result = attend_to(query, keys, values, mask, scale, cap or None, sinks, None, 0, room=out)[0]
+        out.copy_(result)
+        if result.data_ptr() != out.data_ptr() or layer.window or layer.settings.int8:  # else the heap was not used
+            curb_heap(0)
 
 
 def _mask(padding: Tensor | None, batch: int, window: int | None, length: int, queries: int, keys: int) -> Mask:
@@ -108,6 +111,5 @@ def _run(stretch: Stretch, handovers: list[_Handover], counts: list[int]) -> Non
     def hand_over(node: n.Node) -> None:
         for handover, count, stop in zip(handovers, counts, accumulate(counts), strict=True):
             handover.serve(node, stretch, slice(stop - count, stop))
-        curb_heap(0)
 
     stretch.run(hand_over)

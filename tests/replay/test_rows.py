@@ -72,5 +72,16 @@ def test_products_of_one_input_share_a_job_and_a_router_stays_in_the_table(tmp_p
     monkeypatch.setattr(OnCpu, "_product", lambda *given: parts.add(len(given[3])) or usual(*given))
     monkeypatch.setattr(OnCpu, "by_torch", lambda _, node, f=OnCpu.by_torch: by_torch.add(node.operation) or f(node))
     assert errors(lowvram.load(tmp_path, precision="int8"), prompt(2))[-4] < 5e-4
-    assert parts == ({1, 3} if experts else {1, 2, 3})
+    assert parts == {1, 3}
     assert not by_torch & {aten.embedding.default, aten.topk.default, aten.mm.default, aten._softmax.default}
+
+
+@pytest.mark.parametrize(
+    ("name", "gate"), [("llama", "silu"), ("gemma2", "gelu"), ("phi3", "silu"), ("mixtral", "silu")]
+)
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_gate_is_applied_by_its_product(saved, monkeypatch, name, gate, precision):
+    usual, gates = OnCpu._gated, []
+    monkeypatch.setattr(OnCpu, "_gated", lambda *given, **how: gates.append(how["gate"]) or usual(*given, **how))
+    found = errors(lowvram.load(saved(name, aligned=True), precision=precision), prompt(2), steps=9)
+    assert (gates, found[4] < (5e-4 if precision == "int8" else 2e-2)) == ([gate, gate], True)
