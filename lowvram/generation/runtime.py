@@ -13,6 +13,7 @@ from lowvram.generation import attention, nucleus, prefill
 from lowvram.generation.cache import Settings, adopt, cached_tokens, settings_of
 from lowvram.generation.decoding import Decoding
 from lowvram.generation.guards import Room, check_files, check_logits
+from lowvram.generation.recycling import recycle_for
 from lowvram.loading.placement import moved
 from lowvram.planning.footprint import Footprint
 from lowvram.planning.plan import Plan
@@ -161,6 +162,7 @@ def _has_values(tensor: Tensor) -> bool:
 
 def attach(model: Any, footprint: Footprint, plan: Plan) -> None:
     runtime = model.lowvram_runtime = Runtime(footprint, plan)
+    recycle_for(runtime)
     model.register_forward_pre_hook(runtime.before, with_kwargs=True)
     model.register_forward_hook(runtime.after)
     if model.can_generate():

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lowvram.generation.lazy import Lazy
+from lowvram.generation.recycling import allocate
 from lowvram.transfers import send
-from lowvram.weights.pages import allocate
 
 BLOCK = 64
 ALIGNMENT = 16  # channels are padded to this with zeros, so that kernels read whole vectors
@@ -50,7 +50,7 @@ class Store:
         batch, heads, tokens, width = shape
         with torch.inference_mode(False):  # a cache may be filled in that mode and reused outside it
             codes, ranges, floats = (
-                allocate((batch, heads, rows, channels), kind, device, filled_at_once=False)
+                allocate((batch, heads, rows, channels), kind, device)
                 for rows, channels, kind in _parts(tokens, width, dtype, int8)
             )
         return cls(codes, ranges, floats, width, tokens, int8)

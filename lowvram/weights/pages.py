@@ -1,4 +1,4 @@
-"""Memory for weights and caches."""
+"""Memory for weights, and keeping the heap from drifting."""
 
 import contextlib
 import ctypes
@@ -18,26 +18,24 @@ import torch
 OWN_MAPPING_FROM = 2**16  # bytes
 
 
-def allocate(
-    shape: Sequence[int], dtype: torch.dtype, device: torch.device, filled_at_once: bool = True
-) -> torch.Tensor:
+def mapped(size: int, huge: bool) -> mmap.mmap:
+    """Linux only."""
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel built without huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+    return pages
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """An empty tensor. In RAM, a large one gets pages of its own.
 
     On malloc's heap, weights would lie between the holes that scratch leaves, and a deleted model's memory would not
-    return to the system. Huge pages also spare decoding a TLB miss every 4 KiB, but would be taken up long before a
-    cache that fills token by token needs them.
+    return to the system. Huge pages also spare decoding a TLB miss every 4 KiB.
     """
     size = math.prod(shape) * dtype.itemsize
-    if (
-        sys.platform != "linux"
-        or device.type != "cpu"
-        or size < (OWN_MAPPING_FROM if filled_at_once else mmap.PAGESIZE)
-    ):
+    if sys.platform != "linux" or device.type != "cpu" or size < OWN_MAPPING_FROM:
         return torch.empty(tuple(shape), dtype=dtype, device=device)
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # a kernel built without huge pages
-        pages.madvise(mmap.MADV_HUGEPAGE if filled_at_once else mmap.MADV_NOHUGEPAGE)
-    return torch.frombuffer(pages, dtype=dtype).view(tuple(shape))
+    return torch.frombuffer(mapped(size, huge=True), dtype=dtype).view(tuple(shape))
 
 
 def allocate_on_disk(shape: Sequence[int], dtype: torch.dtype, folder: Path) -> torch.Tensor:
