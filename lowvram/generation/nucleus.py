@@ -1,25 +1,25 @@
-"""Top-p sampling that sorts only the likeliest tokens. A whole vocabulary takes a CPU 4 ms or more for each row."""
+"""Top-p sampling that sorts values alone, with numpy. torch's sort, with indices, takes a CPU 4 ms or more a row."""
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import TopPLogitsWarper
 
-NUCLEUS = 512  # tokens, which nearly always hold `top_p` of the probability
-
 
 class TopP(TopPLogitsWarper):
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if not scores.is_cpu:  # the question below would make the host wait for a card
+        if not scores.is_cpu or scores.dtype != torch.float32:
             return super().__call__(input_ids, scores)
-        values, indices = scores.topk(min(NUCLEUS, scores.shape[1]))
-        short = (values - scores.logsumexp(1, keepdim=True)).exp().cumsum(1) < self.top_p
-        counts = (short.sum(1, keepdim=True) + 1).clamp_min(self.min_tokens_to_keep)
-        if counts.max() > values.shape[1]:
-            return super().__call__(input_ids, scores)
-        values = values.masked_fill(torch.arange(values.shape[1]) >= counts, self.filter_value)
-        return torch.full_like(scores, self.filter_value).scatter_(1, indices, values)
+        given = scores.detach().numpy()
+        rising, result = np.sort(given), np.empty_like(given)
+        unlikely = (torch.from_numpy(rising).softmax(1).cumsum(1) <= 1 - self.top_p).numpy()
+        for row, values, dropped, out in zip(given, rising, unlikely, result, strict=True):
+            count = np.count_nonzero(dropped[: -self.min_tokens_to_keep])
+            out[:] = np.where(row < values[count], self.filter_value, row)
+            out[np.flatnonzero(row == values[count])[: count - values.searchsorted(values[count])]] = self.filter_value
+        return torch.from_numpy(result)
 
 
 def quicker(processor: Any) -> Any:

@@ -32,9 +32,9 @@ KERNELS_RESERVE = 55 * MIB  # LLVM's library, which loads the CPU kernels
 FIRST_USE_RESERVE = 24 * MIB  # torch's code and buffers, which come into memory as a first model runs
 
 # For one core: bytes and operations a second in the CPU kernels. VNNI's were timed on Zen 4; the rest are estimates.
-CORE_BANDWIDTH, MOST_BANDWIDTH = 19e9, 50e9
+CORE_BANDWIDTH, MOST_BANDWIDTH = 18e9, 50e9
 DISK_BANDWIDTH = 1.5e9
-CORE_OPERATIONS = {"AVX-512 VNNI": 350e9, "AVX2": 200e9, "portable": 30e9}
+CORE_OPERATIONS = {"AVX-512 VNNI": 350e9, "AVX2": 220e9, "portable": 30e9}
 
 _loaded: WeakSet[Any] = WeakSet()
 _first_use = threading.Event()

@@ -18,9 +18,9 @@ LINK_BANDWIDTH = 10e9  # PCIe 3.0 x16
 EAGER_LAYER_SECONDS = 0.8e-3  # of Python, for one layer in one pass
 REPLAYED_LAYER_SECONDS, STEP_SECONDS = 40e-6, 0.7e-3  # of a layer's small kernels; of `generate`'s own loop
 COLD_SLOWDOWN = 1.5  # of all three, where the weights pass through the CPU's caches and push Python out
-CPU_SLOWDOWN = {"int8": 1.6, "int6": 1.15, "int5": 1.05, "mxfp4": 1.05, "int4": 1.0}  # of arithmetic
-FEW_ROWS, FEW_ROWS_SLOWDOWN = 20, 1.35  # below which the CPU kernels unpack the weights for every eight rows
-OPERATIONS_PER_RESULT = 2400  # in a prompt on the CPU: the time of attention and all else, for each value of a product
+CPU_SLOWDOWN = {"int8": 1.6, "int6": 1.15, "int5": 1.02, "mxfp4": 1.05, "int4": 1.0}  # of arithmetic
+FEW_ROWS, FEW_ROWS_SLOWDOWN = 20, 1.25  # below which the CPU kernels unpack the weights for every eight rows
+OPERATIONS_PER_RESULT = 1600  # in a prompt on the CPU: the time of attention and all else, for each value of a product
 
 
 def _used_share(needs: Needs, unit: Unit, tokens: int) -> float:

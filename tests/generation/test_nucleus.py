@@ -14,6 +14,13 @@ def test_the_nucleus_is_transformers_whether_it_is_small_or_large(top_p, spread,
     assert torch.equal(ours, theirs)
 
 
+@pytest.mark.parametrize("top_p", [0.3, 0.9])
+def test_as_many_equal_scores_are_dropped(top_p):
+    scores = torch.randn(3, 3000).round()
+    ours, theirs = (kind(top_p)(None, scores).sort().values for kind in (TopP, TopPLogitsWarper))
+    assert torch.equal(ours, theirs)
+
+
 def test_generate_takes_it(saved, monkeypatch):
     calls, usual = [], TopP.__call__
     monkeypatch.setattr(TopP, "__call__", lambda *given: calls.append(1) or usual(*given))
