@@ -24,6 +24,7 @@ import lowvram
 from lowvram.evaluating import logits_in_chunks
 from lowvram.generation import crowd
 from lowvram.generation.prompts import encode_passage
+from lowvram.planning.packing import first_true
 from lowvram.planning.tensors import list_weights
 from lowvram.quality.calibration import SEQUENCE_TOKENS
 from lowvram.quality.metrics import WINDOW_TOKENS, Reference, cut_windows, predictions
@@ -90,7 +91,7 @@ LOADS = {
     "lowvram int4, uncalibrated": {"precision": "int4", "calibration": False},
     "lowvram int4, int8 cache": {"precision": "int4", "kv_cache": "int8"},
     "lowvram mixed": {"precision": "mixed"},
-    **{f"lowvram mixed, {share}% of the room": share for share in (25, 100)},
+    **{f"lowvram mixed, in a budget for {bits} bits": bits for bits in (5.0, 6.0, 6.5)},
     "lowvram int8": {"precision": "int8"},
     "lowvram none, int8 cache": {"precision": "none", "dtype": "float32", "kv_cache": "int8"},
 }
@@ -149,10 +150,13 @@ class Bench:
         return 8 * size / count, self.reference.score(lambda window: predictions(model, window)[0])
 
     def loaded(self, options, logits=logits_in_chunks):
-        if isinstance(options, int):  # that share of the way from int4 to int6
-            plan = partial(lowvram.plan, self.name, context=WINDOW_TOKENS, kv_cache="int8")
-            least, middle = (plan(precision=name).devices[0].total for name in ("int4", "mixed"))
-            options = {"max_memory": {"cpu": least + (middle - least) * options // 50}}
+        if isinstance(bits := options, float):
+
+            def holds(mib):
+                plan = lowvram.plan(self.name, context=WINDOW_TOKENS, max_memory={"cpu": mib * 2**20})
+                return plan.fits and plan.bits_per_weight >= bits
+
+            options = {"max_memory": {"cpu": first_true(1, 2**14, holds) * 2**20}}
         model = lowvram.load(self.name, context=WINDOW_TOKENS, **options)
         return model.lowvram_plan.bits_per_weight or 32, self.reference.score(partial(logits, model))
 
@@ -172,7 +176,7 @@ def plot(results, title, file):
     import matplotlib.pyplot as plt
 
     figure, axes = plt.subplots(figsize=(8, 5), layout="constrained")
-    whole = [row for row in results if row.startswith("lowvram") and ("," not in row or "room" in row)]
+    whole = [row for row in results if row.startswith("lowvram") and ("," not in row or "budget" in row)]
     points = sorted((results[row]["bits"], results[row]["kl_divergence"]) for row in whole)
     axes.plot(*zip(*points, strict=True), "o-", color="black", label="lowvram: whole loads, on the real kernels")
     for row, marker in zip((row for row in results if not row.startswith("lowvram")), "sDv^<>PX*h", strict=False):

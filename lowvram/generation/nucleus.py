@@ -1,4 +1,4 @@
-"""Top-p sampling that sorts values alone, with numpy. torch's sort, with indices, takes a CPU 4 ms or more a row."""
+"""Top-p sampling that sorts only the likelier tokens' values. torch's sort takes a CPU 4 ms or more for each row."""
 
 from typing import Any
 
@@ -12,14 +12,22 @@ class TopP(TopPLogitsWarper):
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if not scores.is_cpu or scores.dtype != torch.float32:
             return super().__call__(input_ids, scores)
-        given = scores.detach().numpy()
-        rising, result = np.sort(given), np.empty_like(given)
-        unlikely = (torch.from_numpy(rising).softmax(1).cumsum(1) <= 1 - self.top_p).numpy()
-        for row, values, dropped, out in zip(given, rising, unlikely, result, strict=True):
-            count = np.count_nonzero(dropped[: -self.min_tokens_to_keep])
-            out[:] = np.where(row < values[count], self.filter_value, row)
-            out[np.flatnonzero(row == values[count])[: count - values.searchsorted(values[count])]] = self.filter_value
+        result = np.full(scores.shape, self.filter_value, np.float32)
+        for row, shares, out in zip(scores.detach().numpy(), scores.detach().softmax(1).numpy(), result, strict=True):
+            kept = self._kept(row, shares)
+            out[kept] = row[kept]
         return torch.from_numpy(result)
+
+    def _kept(self, row: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        """The tokens with less than an even part of the share that is dropped are surely among it."""
+        likely = np.flatnonzero(shares > (1 - self.top_p) / len(row))
+        likely = likely if len(likely) >= self.min_tokens_to_keep else np.arange(len(row))
+        values = row[likely]
+        falling = np.sort(values)[::-1]
+        reached = np.cumsum(np.exp(falling - falling[0], dtype=np.float64) * shares.max())
+        count = min(max(int(reached.searchsorted(self.top_p)) + 1, self.min_tokens_to_keep), len(likely))
+        above = likely[values > falling[count - 1]]
+        return np.concatenate([above, likely[values == falling[count - 1]][: count - len(above)]])
 
 
 def quicker(processor: Any) -> Any:
