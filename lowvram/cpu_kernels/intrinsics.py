@@ -35,15 +35,16 @@ def _emitted(result: Any, count: int, emit: Callable[[ir.IRBuilder, list[ir.Valu
 def tiles(bits: int, table: bool = False) -> Any:
     """Takes the address of the rows, of which there are at most `panel.MOST_ROWS`, and the fields of `Operands`.
 
-    For no rows, the block itself is written.
+    For -4 or -2 rows, the block itself is written, in floats of so many bytes.
     """
 
     def emit(builder: ir.IRBuilder, arguments: list[ir.Value]) -> None:
         v, done = Vectors(builder, ISA), cgutils.alloca_once_value(builder, I64(0))
         rows, *fields = (v.load(arguments[0], 8 * index, I64) for index in range(1 + len(Operands._fields)))
         at = Operands(*fields)
-        with builder.if_then(builder.icmp_signed("==", rows, I64(0))):
-            Unpacking(v, bits, 1, table).emit_all(at)
+        for size in (2, 4):
+            with builder.if_then(builder.icmp_signed("==", rows, I64(-size))):
+                Unpacking(v, bits, 1, table).emit_all(at, size)
 
         def emit_tiles(sizes: list[int], units: Units | None) -> None:
             for size in sizes:

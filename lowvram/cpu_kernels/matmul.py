@@ -79,10 +79,11 @@ def experts(x: Tensor, weight: Weight, ids: Tensor) -> Tensor:
 def unpacked(weight: Weight, dtype: torch.dtype) -> Tensor:
     """As `Packed.read`."""
     blocks, spans, run = len(weight.tensors[0]), -(-weight.k // 64), compiled(weight.format_name).run
-    out, job = torch.empty(64 * spans, 64 * blocks, dtype=torch.float32, device="cpu"), np.zeros(9, np.int64)
+    out = torch.empty(spans * 64, blocks * 64, dtype=dtype if dtype == torch.bfloat16 else torch.float32, device="cpu")
+    line = 64 * out.itemsize
     starts, strides = zip(*((part.data_ptr(), part.stride(0) * part.itemsize) for part in weight.tensors), strict=True)
-    job[1:] = *starts, 0, spans, out.data_ptr(), 0, 256 * blocks  # no rows, and then `tile.Operands`
-    step = np.array([0, *strides, 0, 0, 256, 0, 0])
+    job = np.array([-out.itemsize, *starts, 0, spans, out.data_ptr(), 0, line * blocks])  # then `tile.Operands`
+    step = np.array([0, *strides, 0, 0, line, 0, 0])
     for _ in range(blocks):
         run(job.ctypes.data)
         job += step

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from lowvram.cpu_kernels.tile import ENTRIES, Operands, Strip, Tile
-from lowvram.cpu_kernels.vectors import I64, WORDS, constant
+from lowvram.cpu_kernels.vectors import I16, I64, WORDS, constant
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,8 @@ class Unpacking(Tile):
     def channels(self) -> range:
         return range(0, self.v.isa.lanes, self.v.isa.lanes)
 
-    def emit_all(self, at: Operands) -> None:
-        """Row k of `out` gets the 64 channels' weights for input k."""
+    def emit_all(self, at: Operands, size: int) -> None:
+        """Row k of `out` gets the 64 channels' weights for input k: in float32, or at a size of 2 in bfloat16."""
         v, b = self.v, self.v.builder
         with cgutils.for_range(b, at.spans) as span:
             codes = v.advance(at.codes, span.index, 2 * self.stored_bits * WORDS)
@@ -27,7 +27,10 @@ class Unpacking(Tile):
             with cgutils.for_range_slice(b, I64(0), I64(64), I64(v.isa.lanes)) as (channel, _):
                 strip = Strip(v.advance(codes, channel, 4), v.advance(scales, channel, 2), None, [], {})
                 for k, values in enumerate(self._values(strip, v.advance(at.steps, channel, 4))):
-                    v.store(values, v.advance(v.advance(first, channel, 4), at.stride, k), 0)
+                    if size == 2:
+                        rounded = v.right(b.add(b.bitcast(values, v.ints), constant(v.ints, 0x8000)), 16)
+                        values = b.trunc(rounded, ir.VectorType(I16, v.isa.lanes))
+                    v.store(values, v.advance(v.advance(first, channel, size), at.stride, k), 0)
 
     def _values(self, at: Strip, steps: ir.Value) -> Iterator[ir.Value]:
         v, b, zero = self.v, self.v.builder, constant(self.v.floats, 0.0)

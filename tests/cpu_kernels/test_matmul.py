@@ -90,6 +90,7 @@ def test_an_expert_that_is_not_there_is_an_error(index):
 
 
 @each_format
-def test_a_matrix_unpacks_to_the_references_weights(format):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_matrix_unpacks_to_the_references_weights(format, dtype):
     weight = pack(torch.randn(2, 130, 200) + torch.randn(130, 1), format).expert(1)
-    torch.testing.assert_close(matmul.unpacked(weight, torch.float32), weight.read())
+    torch.testing.assert_close(matmul.unpacked(weight, dtype), weight.read().to(dtype))
