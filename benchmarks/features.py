@@ -2,7 +2,7 @@
 
     python -m benchmarks.features HuggingFaceTB/SmolLM2-360M-Instruct [--encoder google-bert/bert-base-uncased]
 
-Drafting is off. "First" includes recording the step for that shape; "later" is the faster of two more calls.
+Drafting is off. "First" is a shape's first call; "later" is the faster of two more calls.
 """
 
 import argparse
