@@ -10,7 +10,7 @@ from transformers import TopPLogitsWarper
 
 class TopP(TopPLogitsWarper):
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if not scores.is_cpu or scores.dtype != torch.float32:
+        if not scores.is_cpu or scores.dtype != torch.float32 or not scores.amax(1).isfinite().all():
             return super().__call__(input_ids, scores)
         result = np.full(scores.shape, self.filter_value, np.float32)
         for row, shares, out in zip(scores.detach().numpy(), scores.detach().softmax(1).numpy(), result, strict=True):

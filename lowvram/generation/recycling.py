@@ -1,23 +1,31 @@
-"""Pages for caches in RAM. A cache takes over those of the last one, which spares a prompt some 3% in page faults.
+"""Pages for caches in RAM. A cache takes over those of the last one, wiped, which spares a prompt its page faults.
 
 Idle pages are marked as free, so the system counts them as available and may take them. A new mapping always ends as
 many idle bytes as it has, so together they never exceed what was once in use.
 """
 
 import contextlib
+import ctypes
 import math
 import mmap
 import sys
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from functools import cache
 
+import numpy as np
 import torch
 
 from lowvram.weights.pages import mapped
 
 _idle = deque[mmap.mmap]()
 _owners = weakref.WeakSet[object]()
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def recycle_for(owner: object) -> None:
@@ -33,6 +41,14 @@ def _keep(pages: mmap.mmap) -> None:
             _idle.append(pages)
 
 
+def _wipe(pages: mmap.mmap) -> None:
+    """Else a saved cache would hold another conversation past its end. A freed page that is not in RAM is zeros."""
+    rows = np.frombuffer(pages, np.uint8).reshape(-1, mmap.PAGESIZE)
+    in_ram = np.ones(len(rows), np.uint8)  # which they stay if the call fails
+    _libc().mincore(rows.ctypes, ctypes.c_size_t(rows.nbytes), in_ram.ctypes)
+    rows[in_ram % 2 == 1] = 0
+
+
 def _pages(size: int) -> mmap.mmap:
     ended = list[mmap.mmap]()
     with contextlib.suppress(IndexError):
@@ -41,6 +57,7 @@ def _pages(size: int) -> mmap.mmap:
     if not ended:
         return mapped(size, huge=False)  # huge pages would be taken up long before the tokens need them
     ended[0].resize(size)
+    _wipe(ended[0])
     return ended[0]
 
 
@@ -49,6 +66,6 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     size = math.prod(shape) * dtype.itemsize
     if sys.platform != "linux" or device.type != "cpu" or size < mmap.PAGESIZE:
         return torch.empty(tuple(shape), dtype=dtype, device=device)
-    tensor = torch.frombuffer(pages := _pages(size), dtype=dtype)
+    tensor = torch.frombuffer(pages := _pages(size + -size % mmap.PAGESIZE), dtype=dtype, count=math.prod(shape))
     weakref.finalize(tensor.untyped_storage(), _keep, pages).atexit = False
     return tensor.view(tuple(shape))

@@ -21,6 +21,10 @@ def test_as_many_equal_scores_are_dropped(top_p):
     assert torch.equal(ours, theirs)
 
 
+def test_nan_is_not_hidden():
+    assert TopP(0.9, min_tokens_to_keep=2)(None, torch.tensor([[1, torch.nan, 2, 0]])).isnan().any()
+
+
 def test_generate_takes_it(saved, monkeypatch):
     calls, usual = [], TopP.__call__
     monkeypatch.setattr(TopP, "__call__", lambda *given: calls.append(1) or usual(*given))

@@ -36,8 +36,11 @@ def test_pages_are_used_again_only_once_no_view_is_left_and_never_add_up():
     assert (idle_kib(), int(view.max())) == (64, 1)
     del view
     assert make(64).data_ptr() == address
-    larger = make(100).fill_(3)
-    assert (idle_kib(), int(larger.sum())) == (0, 3 * 102400)
+    make(64)[::9].fill_(4)
+    larger = make(101)
+    assert not larger.any()
+    larger.fill_(3)
+    assert (idle_kib(), int(larger.sum())) == (0, 3 * 101 * 1024)
     del owner, larger
     assert idle_kib() == 0
 
