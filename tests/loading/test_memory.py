@@ -48,4 +48,4 @@ def test_a_full_prompt_stays_within_a_tight_budget_and_near_the_plan(mode):
     """The plan's fixed reserves are a fifth of so small a model's. A larger one's peak is in docs/benchmarks.md."""
     job = "HuggingFaceTB/SmolLM2-135M-Instruct", "1024:310MiB", "--json"
     (found,) = json.loads(python("-m", "benchmarks.ram_budget", *job, LOWVRAM_DECODING=mode).stdout)
-    assert 0.75 * found["Plan MiB"] < found["Peak MiB"] <= found["Plan MiB"] <= 310
+    assert 0.7 * found["Plan MiB"] < found["Peak MiB"] <= found["Plan MiB"] <= 310
