@@ -209,11 +209,7 @@ class Tile:
             starts = [self._start(record, group) for record in at.records]
             dots = {(row, channel): start for row, start in enumerate(starts) for channel in self.channels}
             for only, index, start in product(passes, range(first, first + words), self.channels[::2]):
-                pair = {
-                    one: self._codes(at, group, index, one, only)
-                    for one in self.channels
-                    if start <= one <= start + v.isa.lanes
-                }
+                pair = {one: self._codes(at, group, index, one, only) for one in (start, start + v.isa.lanes)}
                 for nibble, (row, record) in product(range(2), enumerate(at.records)):
                     x = v.broadcast(record, 32 * group + 8 * index + 4 * nibble)
                     for channel, codes in pair.items():

@@ -15,9 +15,8 @@ from lowvram.cpu_kernels.vectors import I8, ROUNDER, WORDS, Vectors, constant
 
 class Units(NamedTuple):
     v: Vectors
-    address: (
-        ir.Value
-    )  # of [3, 64]: a channel's units in a step a (or both counts), those in a step b, and the size of one
+    # Of [3, 64]: a channel's units in a step a (or, if paired, both counts), those in a step b, and the size of one.
+    address: ir.Value
 
     def from_channel(self, channel: ir.Value) -> "Units":
         return Units(self.v, self.v.advance(self.address, channel, 4))

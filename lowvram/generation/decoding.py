@@ -95,7 +95,7 @@ class Decoding:
 
     def for_prompt(self, model: Any, prompt: torch.Tensor, decoder: Decoder | None) -> Library | None:
         """Where the steps will be recorded anyway, or the prompt alone repays that. Earlier calls play no part."""
-        if not self.reads_prompts or model.device.type != "cpu" or model.config.is_encoder_decoder:
+        if not self.reads_prompts or model.device.type != "cpu":
             return None
         return decoder.library if decoder else self.library(model) if prompt.numel() >= REPLAY_FROM_TOKENS else None
 

@@ -41,10 +41,6 @@ class _Sequence:
     decoding: bool = False
     apart: bool = False  # whether it gets a pass of its own
 
-    @property
-    def scored(self) -> bool:
-        return self.request.scores_prompt and not self.request.generated
-
 
 class Engine:
     """`check` and `submit` may be called from any thread, and `step` from one."""
@@ -132,7 +128,7 @@ class Engine:
         return min(self.context, wanted + -wanted % BLOCK)
 
     def _lend(self, request: Request, tokens: list[int], longest: int) -> Lease | None:
-        reuses = request.reuses and self._passes.divides and not (request.scores_prompt and not request.generated)
+        reuses = request.reuses and self._passes.divides and not request.is_scoring
         return self.pool.lend(tokens, self._room(len(tokens), longest), reuses)
 
     def _admit(self) -> _Sequence | None:
@@ -193,12 +189,12 @@ class Engine:
     def _unread(self, sequence: _Sequence) -> list[int]:
         """The tokens for its next pass."""
         start, size = len(sequence.lease.tokens), self.plan.chunk
-        size = min(size, max(8, SCORED_LOGITS // self.vocabulary)) if sequence.scored else size
+        size = min(size, max(8, SCORED_LOGITS // self.vocabulary)) if sequence.request.is_scoring else size
         return sequence.tokens[start : start + size if self._divides(len(sequence.tokens)) else None]
 
     def _read_all(self, group: list[_Sequence]) -> None:
         """Empties the group."""
-        sharing = [one for one in group if not (one.apart or one.scored) and self._unread(one)]
+        sharing = [one for one in group if not (one.apart or one.request.is_scoring) and self._unread(one)]
         leases, rows = [one.lease for one in sharing], dict[_Sequence, Tensor]()
         try:
             logits = self._passes.read_together(leases, [*map(self._unread, sharing)]) if sharing else None
@@ -214,10 +210,10 @@ class Engine:
         """There are `logits` if it has been read with others."""
         request, lease, tokens = sequence.request, sequence.lease, sequence.tokens
         if unread := self._unread(sequence):
-            logits = self._passes.read(lease, unread, sequence.scored) if logits is None else logits
+            logits = self._passes.read(lease, unread, request.is_scoring) if logits is None else logits
             start, stop = len(lease.tokens), len(lease.tokens) + len(unread)
             lease.tokens += unread
-            if sequence.scored and (following := tokens[start + 1 : stop + 1]):
+            if request.is_scoring and (following := tokens[start + 1 : stop + 1]):
                 request.prompt_scores[start:] = scores_of(
                     logits[: len(following)], following, request.alternatives or 0
                 )

@@ -68,3 +68,8 @@ class Request:
     reused: int = 0
     generated: int = 0
     prompt_scores: list[Score] = field(default_factory=list)  # from the second token on
+
+    @property
+    def is_scoring(self) -> bool:
+        """Whether its prompt's tokens have yet to get their scores."""
+        return self.scores_prompt and not self.generated
