@@ -98,8 +98,15 @@ def affine(
     def for_each(per_group: Tensor) -> Tensor:
         return spread(per_group.float(), group, shape[-1]) if index is None else per_group.float()[..., index]
 
+    def apply(change: Callable[[Tensor, Tensor], Tensor], found: Tensor, per_group: Tensor) -> Tensor:
+        """In parts, since each scratch as large as a tile can leave a hole of that size in the heap."""
+        for part, own in zip(found.chunk(4, -2), per_group.chunk(4, -2), strict=True):
+            change(part, for_each(own))
+        return found
+
     def values(rows: Box) -> Tensor:
-        found = codes(rows).to(torch.float32, copy=True).sub_(for_each(zeros(rows)) if callable(zeros) else zeros)
-        return found.mul_(for_each(scales(rows)))
+        found = codes(rows).to(torch.float32, copy=True)
+        found = apply(Tensor.sub_, found, zeros(rows)) if callable(zeros) else found.sub_(zeros)
+        return apply(Tensor.mul_, found, scales(rows))
 
     return floats(shape, origin, prior if index is None else prior.off_grid(), values, lambda r: for_each(scales(r)))

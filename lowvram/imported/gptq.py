@@ -33,8 +33,9 @@ def _packed_columns(tensor: Deferred, outputs: slice, bits: int, places: list[in
     if 32 % bits:
         numbers = unpack(words, bits, words.shape[1] * 32 // bits).T
     else:  # the words are transposed before they are unpacked, when there are fewest
-        shifts = bits * torch.tensor(places or range(32 // bits), dtype=torch.int32)[:, None]
-        numbers = (words.T.contiguous()[:, None] >> shifts).bitwise_and_(2**bits - 1).flatten(0, 1)
+        words = words.T.contiguous()
+        shifted = [(words >> bits * place).to(torch.uint8) for place in places or range(32 // bits)]
+        numbers = torch.stack(shifted, 1).bitwise_and_(2**bits - 1).flatten(0, 1)
     return numbers[outputs.start - 32 * first : outputs.stop - 32 * first]
 
 

@@ -57,16 +57,18 @@ def fill_keeping_codes(packed: Packed, read: Callable[[Box], Tensor], read_spaci
     format, tile = packed.format, list[Tensor]()
 
     def read_both(box: Box) -> Tensor:
-        values = read(box)
-        tile[:] = (_grouped(part.reshape(-1, packed.k), format) for part in (values, read_spacing(box)))
+        """Keeps only what it needs of each group, so that no second tile is in float."""
+        spacing = _grouped(read_spacing(box).reshape(-1, packed.k), format)[..., 0].abs().clamp_min(SMALLEST_STEP)
+        groups = _grouped((values := read(box)).reshape(-1, packed.k), format)
+        tile[:] = spacing, groups.amin(-1), groups.amax(-1)
         return values
 
     def encode(w: Tensor) -> Words:
-        values, spacing = tile[0], tile[1][..., 0].abs().clamp_min(SMALLEST_STEP).to(w.device)
+        spacing, low, high = (part.to(w.device) for part in tile)
         if format.table:
             return _on_table(w, spacing)
         if format.bits == 8:
             return encode_int8_on(w, spacing, spacing.amax(1, keepdim=True))
-        return _on_grid(w, values.amin(-1), values.amax(-1), spacing, format.bits)
+        return _on_grid(w, low, high, spacing, format.bits)
 
     fill(packed, read_both, lambda _expert: encode)

@@ -8,6 +8,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from lowvram.planning.memory import TILE_BYTES
+from lowvram.weights.packed import BLOCK
 from tests.loading.test_memory import MEASURE
 from tests.support.checks import python
 
@@ -60,10 +62,10 @@ def write(folder, parts, width=1024, inner=16384):
     return folder
 
 
-def test_no_matrix_is_ever_whole_in_float(tmp_path):
-    """The MLP's take 64 MiB each. A tile's scratch is 14, and the heap drifts by up to as much again."""
+def test_a_load_takes_the_scratch_that_was_planned(tmp_path):
+    """The MLP's matrices take 64 MiB each in float. The plan counts 28 for a tile; modules and huge pages get 4."""
     first = write(tmp_path / "first", gptq, 128, 128)
     folders = [write(tmp_path / parts.__name__, parts) for parts in (gptq, awq, bitsandbytes, fp8)]
     excesses = [json.loads(line)[0] for line in python("-c", MEASURE, first, *folders).stdout.splitlines()]
     assert len(excesses) == 4
-    assert max(excesses) < 40, excesses
+    assert max(excesses) < TILE_BYTES * BLOCK * 16384 / 2**20 + 4, excesses
