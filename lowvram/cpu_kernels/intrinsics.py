@@ -8,6 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from lowvram.cpu_kernels import rotation
 from lowvram.cpu_kernels.activations import emit_record
 from lowvram.cpu_kernels.panel import LEAST_ROWS, ROWS_AT_ONCE, Panel
 from lowvram.cpu_kernels.tile import Operands, Tile
@@ -33,7 +34,7 @@ def _emitted(result: Any, count: int, emit: Callable[[ir.IRBuilder, list[ir.Valu
 
 
 def tiles(bits: int, table: bool = False) -> Any:
-    """Takes the address of the rows, of which there are at most `panel.MOST_ROWS`, and the fields of `Operands`.
+    """Takes the address of the rows, of which there are at most a panel's `MOST_ROWS`, and the fields of `Operands`.
 
     For -4 or -2 rows, the block itself is written, in floats of so many bytes.
     """
@@ -54,8 +55,12 @@ def tiles(bits: int, table: bool = False) -> Any:
                     builder.store(builder.add(row, I64(size)), done)
 
         sizes, panel = [size for size in (8, 4, 2, 1) if 2 * size <= ISA.sums], Panel(v, bits, ROWS_AT_ONCE, table)
+        if bits < 8 and v.wide_nibble_sums:
+            with builder.if_then(rotation.rotates(v, rows, at.spans)):
+                rotation.Rotated(v, bits, rotation.ROWS_AT_ONCE, table).emit_for(rows, at)
+                builder.store(rows, done)
         if bits < 8:
-            many = builder.icmp_signed(">=", rows, I64(LEAST_ROWS))
+            many = builder.icmp_signed(">=", builder.sub(rows, builder.load(done)), I64(LEAST_ROWS))
             with builder.if_then(cgutils.true_bit if panel.can_pair else many):
                 units, suits = units_of(v, at.steps, bits, panel.can_pair)
                 with builder.if_then(suits):
@@ -97,6 +102,10 @@ def _parallel_for(builder: ir.IRBuilder, arguments: list[ir.Value]) -> ir.Value:
     return builder.call(builder.inttoptr(function, kind.as_pointer()), [I64(0), count, I64(1), worker, job])
 
 
+# (rows, spans): whether the tiles below 8 bits take them rotated.
+rotates = _emitted(types.boolean, 2, lambda b, at: rotation.rotates(Vectors(b, ISA), *at))
+# (spans that are left,)
+next_chunk = _emitted(types.int64, 1, lambda b, at: rotation.next_chunk(Vectors(b, ISA), *at))
 # (address of torch_parallel_for, count, address of a worker, its argument): the worker gets ranges of 0 to count.
 parallel_for = _emitted(types.int32, 4, _parallel_for)
 # (bytes,): their address, or 0. Arrays of numba's own would need its run-time library, which is not loaded.

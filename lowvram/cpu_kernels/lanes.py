@@ -68,6 +68,10 @@ store_float16 = _operation(
         v.store(v.builder.fptrunc(x, ir.VectorType(ir.HalfType(), WIDTH)), at, 0) if has_float16() else None
     ),
 )
+store_int8 = _operation(
+    types.void(_ADDRESS, _LANES),
+    lambda v, at, x: v.store(v.builder.trunc(v.builder.fptosi(x, _INTS), ir.VectorType(I8, WIDTH)), at, 0),
+)
 read = _operation(_FLOAT(_ADDRESS), lambda v, at: v.load(at, 0, F32))
 write = _operation(types.void(_ADDRESS, _FLOAT), lambda v, at, x: v.store(x, at, 0))
 read_byte = _operation(types.uint8(_ADDRESS), lambda v, at: v.load(at, 0, I8))
@@ -93,11 +97,27 @@ maximum, minimum = (_operation(_LANES(_LANES, _LANES), _pick(comparison)) for co
 where_less = _operation(
     _LANES(*[_LANES] * 4), lambda v, a, b, yes, no: v.builder.select(v.builder.fcmp_ordered("<", a, b), yes, no)
 )
-nearest, sqrt = (
+nearest, sqrt, magnitude = (
     _operation(_LANES(_LANES), lambda v, x, name=name: v.call(f"llvm.{name}.v{WIDTH}f32", _FLOATS, x))
-    for name in ("rint", "sqrt")
+    for name in ("rint", "sqrt", "fabs")
 )
 total, peak = _folded(lambda v, a, b: v.builder.fadd(a, b)), _folded(_pick(">"))
+any_above = _operation(
+    types.boolean(_LANES, _LANES),
+    lambda v, a, b: v.call(f"llvm.vector.reduce.or.v{WIDTH}i1", ir.IntType(1), v.builder.fcmp_ordered(">", a, b)),
+)
+
+
+def _mixed(v: Vectors, x: ir.Value) -> ir.Value:
+    for bit in (1, 4, 8):
+        signs = ir.Constant(_FLOATS, [-1.0 if lane & bit else 1.0 for lane in range(WIDTH)])
+        partners = v.take(x, [lane ^ bit for lane in range(WIDTH)])
+        x = v.builder.fadd(v.builder.fmul(x, signs, flags=["contract"]), partners, flags=["contract"])
+    return x
+
+
+# The Hadamard transform over all bits of a lane's index but the second.
+mixed = _operation(_LANES(_LANES), _mixed)
 
 
 def _neighbours(v: Vectors, a: ir.Value, b: ir.Value) -> ir.Value:

@@ -5,8 +5,19 @@ from typing import Any
 import numba
 import numpy as np
 
+from lowvram.cpu_kernels import panel
 from lowvram.cpu_kernels.activations import RECORD_BYTES, SPAN
-from lowvram.cpu_kernels.intrinsics import allocate, call_with, clear, fetch_add, free, on_stack, parallel_for, pointer
+from lowvram.cpu_kernels.intrinsics import (
+    allocate,
+    call_with,
+    clear,
+    fetch_add,
+    free,
+    on_stack,
+    parallel_for,
+    pointer,
+    rotates,
+)
 from lowvram.cpu_kernels.jobs import DONE, NO_EXPERT, NO_MEMORY, WIDTH
 from lowvram.cpu_kernels.jobs.matmul import (
     ALL_BLOCKS,
@@ -40,7 +51,8 @@ from lowvram.cpu_kernels.jobs.matmul import (
     X,
 )  # fmt: skip
 from lowvram.cpu_kernels.lanes import gelu, inlined, load, silu, store
-from lowvram.cpu_kernels.panel import LEAST_ROWS, MOST_ROWS, ROWS_AT_ONCE
+from lowvram.cpu_kernels.rotated_rows import rotate_row
+from lowvram.cpu_kernels.rotation import MOST_ROWS, ROWS_AT_ONCE
 from lowvram.cpu_kernels.rounding import REMAINDER_BYTES, add_remainders, round_row
 from lowvram.cpu_kernels.tile import ENTRIES, LINE
 from lowvram.cpu_kernels.vectors import WORDS
@@ -51,12 +63,23 @@ _RECORD4, _RECORD8, _GELU = RECORD_BYTES[4], RECORD_BYTES[8], GATES.index("gelu"
 _products_on_stack, _rows_on_stack = on_stack(MOST_ROWS * 2 * WORDS), on_stack(MOST_ROWS * 8)
 
 
+@inlined
+def _rotated(job: Any, rows: int) -> bool:
+    return job[BITS] < 8 and rotates((rows, job[SPANS]))
+
+
 def round_rows(begin: int, end: int, address: int) -> None:
     """Shares `begin` to `end`, of as many as there are threads."""
     job = numba.carray(pointer((address,)), FIELDS, np.int64)
     places = numba.carray(pointer((job[PLACES],)), job[ROWS], np.int64)
-    for row in range(job[ROWS] * begin // job[THREADS], job[ROWS] * end // job[THREADS]):
-        round_row(job, row, job[X] + places[row] // job[REPEATS] * job[SPANS] * SPAN * 4)
+    first, last, spans = job[ROWS] * begin // job[THREADS], job[ROWS] * end // job[THREADS], job[SPANS]
+    for batch in numba.carray(pointer((job[BATCH_TABLE],)), (job[BATCHES], 3), np.int64):
+        for row in range(max(first, batch[1]), min(last, batch[2])):
+            x = job[X] + places[row] // job[REPEATS] * spans * SPAN * 4
+            if _rotated(job, batch[2] - batch[1]):
+                rotate_row(x, spans, job[RECORDS] + row * spans * _RECORD4)
+            else:
+                round_row(job, row, x)
 
 
 @inlined
@@ -70,7 +93,7 @@ def _block(job: Any, batch: Any, part: int, column: int, out: int, places: int, 
     steps, records = job[part + STEPS] + block * groups * WORDS, job[RECORDS] + row * spans * record_bytes
     call_with((job[TILE], count, codes, scales, steps, records, spans, out, places, stride))
     rows = numba.carray(pointer((places,)), count, np.int64)
-    for index in range(count if bits < 8 else 0):
+    for index in range(count if bits < 8 and not _rotated(job, count) else 0):
         add_remainders(job, row + index, codes, scales, steps, out + rows[index] * stride)
 
 
@@ -124,10 +147,10 @@ def run(address: int) -> int:
         if not 0 <= ids[row] < experts:
             return NO_EXPERT
     length, row_bytes = (
-        table_at + 3 * (rows // MOST_ROWS + experts),
+        table_at + 3 * (rows // panel.MOST_ROWS + experts),
         given[SPANS] * (_RECORD4 if given[BITS] < 8 else _RECORD8),
     )
-    spare = (ROWS_AT_ONCE - 1) * (rows >= LEAST_ROWS) * row_bytes
+    spare = (ROWS_AT_ONCE - 1) * (rows >= panel.LEAST_ROWS) * row_bytes
     job = allocate((8 * length + rows * row_bytes + spare,))
     if not job:
         return NO_MEMORY
@@ -139,14 +162,16 @@ def run(address: int) -> int:
     for row in range(rows if given[IDS] else 0):
         work[chosen_at + row] = ids[row]
 
-    # A counting sort brings each expert's rows together, and cuts them into batches.
+    # A counting sort brings each expert's rows together, and cuts them into even batches.
     for row in range(rows):
         work[starts_at + work[chosen_at + row] + 1] += 1
     for expert in range(experts):
-        first = work[starts_at + expert]
+        first, count = work[starts_at + expert], work[starts_at + expert + 1]
         work[starts_at + expert + 1] += first
-        for start in range(first, work[starts_at + expert + 1], MOST_ROWS):
-            line, stop = table_at + 3 * work[BATCHES], min(start + MOST_ROWS, work[starts_at + expert + 1])
+        batches = -(-count // (MOST_ROWS if _rotated(given, count) else panel.MOST_ROWS))
+        for batch in range(batches):
+            start, stop = first + count * batch // batches, first + count * (batch + 1) // batches
+            line = table_at + 3 * work[BATCHES]
             work[line], work[line + 1], work[line + 2] = expert, start, stop
             work[BATCHES] += 1
     for row in range(rows):

@@ -5,6 +5,7 @@ Those are in the units of `units.py`.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -12,12 +13,33 @@ from numba.core import cgutils
 from lowvram.cpu_kernels.activations import PAIRED_STARTS_AT, SCALE_AT, SUMS_AT
 from lowvram.cpu_kernels.tile import ENTRIES, LINE, Cells, Operands, Strip, Tile
 from lowvram.cpu_kernels.units import Units
-from lowvram.cpu_kernels.vectors import F32, I64, WORDS, constant
+from lowvram.cpu_kernels.vectors import F32, I64, WORDS, Vectors, constant
 
 LEAST_ROWS, MOST_ROWS = 20, 256  # enough to repay the unpacking; few enough that their records stay in the cache
 ROWS_AT_ONCE = 4  # records past the last row are read, and their results dropped
 SPANS = 8  # unpacked at once: 19 KiB with AVX-512
 SCALES, CENTRES, ITEMS = 16, 18, 19
+
+
+class ReadAhead(NamedTuple):
+    """Asks for the next spans' codes at an even pace."""
+
+    v: Vectors
+    upcoming: ir.Value  # a variable
+    pace: ir.Value  # bytes
+
+    @classmethod
+    def of(cls, v: Vectors, address: ir.Value, size: int, turns: ir.Value) -> "ReadAhead":
+        """So many bytes in so many turns."""
+        b = v.builder
+        return cls(v, cgutils.alloca_once_value(b, address), b.sdiv(b.add(turns, I64(size - 1)), turns))
+
+    def ask(self) -> None:
+        b = self.v.builder
+        asked = b.load(self.upcoming)
+        b.store(b.add(asked, self.pace), self.upcoming)
+        with cgutils.for_range_slice(b, asked, b.load(self.upcoming), I64(LINE)) as (line, _):
+            self.v.prefetch(line, 0, "far")
 
 
 @dataclass(frozen=True)
@@ -38,11 +60,9 @@ class Panel(Tile):
         panel, totals = v.room(SPANS * self.span_bytes), v.room(MOST_ROWS * WORDS)
         passes = b.sdiv(b.add(rows, I64(ROWS_AT_ONCE - 1)), I64(ROWS_AT_ONCE))
         v.clear(totals, b.mul(passes, I64(ROWS_AT_ONCE * WORDS)))
-        # The next spans' codes are asked for at an even pace, so many bytes in each pass over a span.
-        pace = b.sdiv(b.add(passes, I64(stored * width // 64 - 1)), passes)
         with cgutils.for_range_slice(b, I64(0), at.spans, I64(SPANS)) as (first, _):
             spans = v.call("llvm.smin.i64", I64, b.sub(at.spans, first), I64(SPANS))
-            upcoming = cgutils.alloca_once_value(b, v.advance(at.codes, b.add(first, spans), stored))
+            ahead = ReadAhead.of(v, v.advance(at.codes, b.add(first, spans), stored), stored * width // 64, passes)
             with cgutils.for_range_slice(b, I64(0), I64(64), I64(width)) as (channel, _):
                 with cgutils.for_range(b, spans) as span:
                     index = b.add(first, span.index)
@@ -53,7 +73,7 @@ class Panel(Tile):
                 with cgutils.for_range_slice(b, I64(0), rows, I64(ROWS_AT_ONCE)) as (row, _):
                     record = v.advance(at.records, b.add(b.mul(row, at.spans), first), self.record_bytes)
                     target = v.advance(v.advance(totals, row, WORDS), channel, 4)
-                    self._multiply(panel, spans, record, at.spans, target, upcoming, pace)
+                    self._multiply(panel, spans, record, at.spans, target, ahead)
         with cgutils.for_range(b, rows) as row:
             units.write(v.advance(totals, row.index, WORDS), self._destination(at, row.index))
 
@@ -78,9 +98,8 @@ class Panel(Tile):
                 v.store(v.pair(*centres), at.totals, self._item(CENTRES, channel))
 
     def _multiply(
-        self, panel: ir.Value, spans: ir.Value, record: ir.Value, stride: ir.Value, totals: ir.Value,
-        upcoming: ir.Value, pace: ir.Value,
-    ) -> None:  # fmt: skip
+        self, panel: ir.Value, spans: ir.Value, record: ir.Value, stride: ir.Value, totals: ir.Value, ahead: ReadAhead
+    ) -> None:
         """Adds to the totals of a few rows."""
         v, b = self.v, self.v.builder
         cells = {(row, channel): row * WORDS + 4 * channel for row in range(ROWS_AT_ONCE) for channel in self.channels}
@@ -93,10 +112,7 @@ class Panel(Tile):
             records = [v.advance(first, stride, row * self.record_bytes) for row in range(2 * ROWS_AT_ONCE)]
             for later in records[ROWS_AT_ONCE:]:
                 v.prefetch(later, 0, "near")
-            asked = b.load(upcoming)
-            b.store(b.add(asked, pace), upcoming)
-            with cgutils.for_range_slice(b, asked, b.load(upcoming), I64(LINE)) as (line, _):
-                v.prefetch(line, 0, "far")
+            ahead.ask()
             for (row, channel), scaled in self._scaled_sums(here, records[:ROWS_AT_ONCE]).items():
                 x_scale = v.broadcast(records[row], SCALE_AT[4], F32)
                 b.store(v.fma(b.sitofp(scaled, v.floats), x_scale, b.load(sums[row, channel])), sums[row, channel])

@@ -35,7 +35,7 @@ class Units(NamedTuple):
         stored = b.sext(v.load(entries, 2 * channel, ir.VectorType(I8, v.shorts.count)), v.shorts)
         moved = b.bitcast(v.mask(b.bitcast(v.left(stored, 7), v.ints), ~0x8000), v.shorts)  # a scale has no sign
         counts = v.load(self.address, 4 * channel, v.shorts)
-        return b.bitcast(v.call("llvm.x86.avx512.pmul.hr.sw.512", v.shorts, moved, counts), v.ints)
+        return b.bitcast(v.scale_shorts(moved, counts), v.ints)
 
     def write(self, totals: ir.Value, out: ir.Value) -> None:
         """One row's 64 results."""

@@ -114,6 +114,14 @@ class Vectors:
         """Each lane's two halves, from the low 16 bits of these."""
         return self.builder.or_(self.mask(low, 0xFFFF), self.left(high, 16))
 
+    def larger(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        compare = self.builder.fcmp_ordered if a.type.element == F32 else self.builder.icmp_signed
+        return self.builder.select(compare(">", a, b), a, b)
+
+    def scale_shorts(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        """Their products over 2^15, rounded. With AVX-512 only."""
+        return self.call("llvm.x86.avx512.pmul.hr.sw.512", self.shorts, a, b)
+
     def halves(self, value: ir.Value, kind: ir.VectorType) -> tuple[ir.Value, ir.Value]:
         """The signed low and high half of each element, when the register is read as `kind`."""
         value, bits = self.builder.bitcast(value, kind), kind.element.width // 2
@@ -153,7 +161,7 @@ class Vectors:
         return self.isa is AVX512_VNNI
 
     def add_nibble_products(self, total: ir.Value, codes: ir.Value, x: ir.Value) -> ir.Value:
-        """In each lane, total plus the products of its four codes (0 to 63) and signed bytes.
+        """In each lane, total plus the products of its four codes (0 to 63; any byte with VNNI) and signed bytes.
 
         A 16-bit sum takes two products a call, and holds 8 calls at 4 bits, 4 at 5 bits and 2 at 6 bits.
         """

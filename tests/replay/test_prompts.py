@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import lowvram
+from lowvram.cpu_kernels import rotation
 from lowvram.generation import crowd, decoding
 from lowvram.replay import learning, library, reading
 from lowvram.replay.stretch import Stretch
@@ -38,6 +39,17 @@ def test_a_long_prompt_gives_the_logits_of_the_models_own_code(saved, passes, na
     assert 1 < len(passes) <= 2 * batch
     expected = eagerly(model, given, output.sequences)
     assert max(map(error, output.logits, expected)) < (5e-4 if kv_cache == "none" else 1e-2)
+
+
+def test_a_prompt_of_many_wide_rows_gives_the_logits_of_float_activations(tmp_path, monkeypatch, passes):
+    """With VNNI they are rotated, also for a gate."""
+    sizes = tiny.SIZES | {"hidden_size": 512, "intermediate_size": 704, "num_hidden_layers": 2}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(tmp_path)
+    ids = prompt(1, 400)["input_ids"]
+    found = lowvram.load(tmp_path, precision="int4").generate(ids, **settings(1)).logits[0]
+    assert min(map(sum, passes)) >= rotation.LEAST_ROWS
+    monkeypatch.setenv("LOWVRAM_KERNELS", "torch")
+    assert error(found, lowvram.load(tmp_path, precision="int4")(ids).logits[:, -1]) < 0.04
 
 
 def test_a_short_call_is_not_recorded_whatever_came_before(saved, passes):
