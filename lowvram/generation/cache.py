@@ -154,8 +154,9 @@ class Layer(DynamicLayer):
         self.forget()
 
     def _take_rows(self, choose: Callable[[Tensor], Tensor]) -> None:
-        for index, store in enumerate(self.stores):
-            self.stores[index] = store.with_rows(choose(torch.arange(len(store.floats))))
+        if self.stores:
+            rows = choose(torch.arange(self.stores[0].floats.shape[0]))
+            self.stores[:] = [store.with_rows(rows) for store in self.stores]
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         sources = beam_idx.cpu()

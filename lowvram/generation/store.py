@@ -6,7 +6,9 @@ The tokens after the last block wait in floats.
 """
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -33,6 +35,15 @@ def head_bytes(tokens: int, width: int, dtype: torch.dtype, int8: bool) -> int:
     return sum(rows * channels * kind.itemsize for rows, channels, kind in _parts(tokens, width, dtype, int8))
 
 
+@lru_cache(maxsize=4)  # all layers ask the same
+def _shared_after(shared: bytes | None, sources: tuple[int, ...], count: int) -> tuple[int, bytes]:
+    """When rows are taken from these: the first token that changes in any, and what they then share."""
+    rows = np.array(sources)
+    before = np.zeros(len(rows) ** 2, np.int64) if shared is None else np.frombuffer(shared, np.int64).copy()
+    np.fill_diagonal(pairs := before.reshape(len(rows), -1), count)
+    return int(pairs[np.arange(len(rows)), rows].min()), pairs[rows][:, rows].tobytes()
+
+
 @dataclass
 class Store:
     codes: Tensor  # int8 [batch, heads, tokens, channels]
@@ -43,7 +54,7 @@ class Store:
     int8: bool
     sealed: int = 0
     count: int = 0
-    shared: np.ndarray | None = None  # [batch, batch]: leading tokens that two rows are known to have in common
+    shared: bytes | None = None  # int64 [batch, batch]: leading tokens that two rows are known to have in common
 
     @classmethod
     def empty(cls, shape: tuple[int, int, int, int], dtype: torch.dtype, int8: bool, device: torch.device) -> Self:
@@ -126,15 +137,17 @@ class Store:
 
     def with_rows(self, rows: Tensor) -> "Store":
         """Beams differ only in their last tokens, so only those are copied. `rows` is in RAM."""
-        sources, rows = rows.numpy(), send(rows, self.floats.device)
-        if len(rows) != len(self.floats):
+        sources, rows = rows.tolist(), send(rows, self.floats.device)
+        if len(sources) != self.floats.shape[0]:
             return self.moved(self.capacity, rows=rows)
-        shared = np.zeros((len(rows), len(rows)), np.int64) if self.shared is None else self.shared.copy()
-        np.fill_diagonal(shared, self.count)
-        start, self.shared = int(shared[np.arange(len(rows)), sources].min()), shared[sources][:, sources]
-        for part in self.used(start - start % BLOCK if start < self.sealed else start):
+        start, self.shared = _shared_after(self.shared, tuple(sources), self.count)
+        if start < self.sealed:
+            parts: Sequence[Tensor] = self.used(start - start % BLOCK)
+        else:
+            parts = [self.floats.narrow(2, start - self.sealed, self.count - start)]
+        for part in parts:
             if part.numel():
-                part.copy_(part[rows])
+                part.copy_(part.index_select(0, rows))
         return self
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from lowvram import LowVramError
 from lowvram.generation.cache import Layer, Settings, capacity_for
-from lowvram.generation.store import Store, head_bytes
+from lowvram.generation.store import head_bytes
 from tests.support.attention_cases import filled
 from tests.support.checks import error
 
@@ -84,7 +84,7 @@ def test_a_huge_bias_in_some_channels_costs_the_others_nothing():
 @pytest.mark.parametrize("int8", [False, True])
 def test_beams_copy_only_the_tokens_in_which_they_differ(int8, monkeypatch):
     ours, whole = (Layer(Settings(300, int8, torch.float32)) for _ in range(2))
-    starts, used = [], Store.used
+    copied, select = [], torch.Tensor.index_select
     for step in range(150):
         states, sources = torch.randn(4, 2, 1 if step else 100, 16), torch.randint(4, (4,))
         for layer in (ours, whole):
@@ -94,7 +94,9 @@ def test_beams_copy_only_the_tokens_in_which_they_differ(int8, monkeypatch):
             store.shared = None
         whole.reorder_cache(sources)
         with monkeypatch.context() as patch:
-            patch.setattr(Store, "used", lambda store, start: starts.append(start) or used(store, start))
+            patch.setattr(
+                torch.Tensor, "index_select", lambda part, *how: copied.append(part.shape[2]) or select(part, *how)
+            )
             ours.reorder_cache(sources)
         assert torch.equal(ours.keys, whole.keys)
-    assert sorted(starts)[len(starts) // 2] > 100
+    assert sorted(copied)[len(copied) // 2] < 10
