@@ -89,17 +89,24 @@ class LowVram(Transformers):
             times = self.token_times(prompt(DECODE_PROMPT_TOKENS), 65)
         return statistics.median(b - a - kernels for (a, b), kernels in zip(pairwise(times), inside[-64:], strict=True))
 
-    def remarks(self, prefill: float, decode: float, reads: list[float]) -> list[str]:
+    def remarks(self, prefill: float, decode: float, reads: list[float], rates: list) -> list[str]:
+        from lowvram.benching import estimates
+        from lowvram.planning.cpu_rates import usual_rates
         from lowvram.planning.speeds import bytes_read
+        from lowvram.timing import median_rates
 
-        plan, room = self.model.lowvram_plan, self.model.lowvram_runtime.room
+        def compared(cpu) -> str:
+            decoding, prompts = estimates(self.model, cpu)
+            return f"prefill {prompts / prefill:.2f}, decode {decoding / decode:.2f}"
+
+        room, limit = self.model.lowvram_runtime.room, statistics.median(reads)
         read = decode * bytes_read(room.needs, room.places, 1, self.cached + DECODE_PROMPT_TOKENS + 32)["cpu"]
-        limit, estimates = statistics.median(reads), (plan.prefill_tokens_per_second, plan.decode_tokens_per_second)
         return [
             f"lowvram reads {read / 1e9:.1f} GB/s, {read / limit:.0%} of the median plain read's {limit / 1e9:.1f}",
             f"Plain reads ranged from {min(reads) / 1e9:.1f} to {max(reads) / 1e9:.1f} GB/s",
             f"Outside the kernels: {1000 * self._outside_kernels():.2f} ms a token",
-            f"The plan's estimate / measured: prefill {estimates[0] / prefill:.2f}, decode {estimates[1] / decode:.2f}",
+            f"The plan's estimate / measured, from usual rates: {compared(usual_rates())}",
+            f"From rates timed in this run, as by `lowvram bench`: {compared(median_rates(rates))}",
         ]
 
 
@@ -166,16 +173,17 @@ def speeds(decode_tokens: int, options: argparse.Namespace) -> tuple[float, floa
     return prefill, decode_tokens / (times[-1] - times[0])
 
 
-def plain_reads() -> list[float]:
+def machine() -> tuple[list[float], tuple]:
+    """The speeds of plain reads, and the planner's rates."""
     import torch
 
-    from lowvram.timing import read_speeds
+    from lowvram.timing import cpu_rates, read_speeds
 
-    return read_speeds(torch.device("cpu"))
+    return read_speeds(torch.device("cpu")), cpu_rates()
 
 
-def remarks(prefill: float, decode: float, reads: list[float]) -> list[str]:
-    return _system.remarks(prefill, decode, reads)
+def remarks(*figures) -> list[str]:
+    return _system.remarks(*figures)
 
 
 def main() -> None:
@@ -202,9 +210,10 @@ def main() -> None:
         systems["accelerate, disk offload"] = Accelerate, options, 8
     workers = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in systems}
     loads = {name: workers[name].submit(start, *system[:2]).result() for name, system in systems.items()}
-    first, rounds, reads = next(iter(workers.values())), [], []
+    first, rounds, reads, rates = next(iter(workers.values())), [], [], []
     for _ in range(options.rounds):
-        reads += first.submit(plain_reads).result()
+        plain, timed = first.submit(machine).result()
+        reads, rates = reads + plain, [*rates, timed]
         rounds.append({name: workers[name].submit(speeds, one[2], options).result() for name, one in systems.items()})
 
     medians = {name: [statistics.median(one[name][phase] for one in rounds) for phase in (0, 1)] for name in systems}
@@ -214,7 +223,7 @@ def main() -> None:
         figures = f"{prefill:.1f}", f"{ours[0] / prefill:.2f}", f"{decode:.2f}", f"{ours[1] / decode:.2f}"
         table.add_row(name, f"{loads[name][0]:.1f}", f"{loads[name][1]:,.0f}", *figures)
     Console(width=120).print(table)
-    print(*first.submit(remarks, *ours, reads).result(), sep="\n")
+    print(*first.submit(remarks, *ours, reads, rates).result(), sep="\n")
     for worker in workers.values():
         worker.shutdown()
 

@@ -19,11 +19,14 @@ from lowvram.generation.decoding import chosen_mode
 from lowvram.loading.progress import progress_bar
 from lowvram.loading.text_files import reads_text
 from lowvram.planning import speeds
+from lowvram.planning.cpu_rates import CpuRates, keep_rates, known_rates
 from lowvram.planning.devices import size_text
-from lowvram.planning.hardware import free_memory
+from lowvram.planning.hardware import device_here, free_memory
+from lowvram.planning.memory import IN_RAM
 from lowvram.planning.options import whole_number
+from lowvram.planning.search import Layout
 from lowvram.survey import survey
-from lowvram.timing import random_prompt, read_speeds, token_times
+from lowvram.timing import cpu_rates, median_rates, random_prompt, read_speeds, token_times
 
 SAMPLE_SECONDS = 0.01
 SHORT_PROMPT = 16  # before the tokens that time decoding
@@ -105,6 +108,18 @@ def _round(model: Any, prompt_tokens: int, new_tokens: int, seed: int) -> tuple[
     return first, (times[-1] - times[0]) / (new_tokens - 1)
 
 
+def _spare(device: str) -> int:
+    return max(2**20, (free_memory(device) or 0) // 2)
+
+
+def estimates(model: Any, cpu: CpuRates) -> tuple[float, float]:
+    """The plan's for decoding and for a prompt, on a CPU of these rates."""
+    plan, room = model.lowvram_plan, model.lowvram_runtime.room
+    devices = {use.device: device_here(use.device, use.tuned, cpu) for use in plan.devices}
+    cards = tuple(device for name, device in devices.items() if name not in IN_RAM)
+    return speeds.estimate(Layout(room.needs, cards, room.places, plan.job, plan.streams), devices)
+
+
 def bench(model_id: str, prompt_tokens: int, new_tokens: int, rounds: int, **options: Any) -> Bench:
     """`options` are `load`'s. Both lengths are cut to the plan's context."""
     for name, value in {"prompt-tokens": prompt_tokens, "new-tokens": new_tokens, "rounds": rounds}.items():
@@ -119,17 +134,24 @@ def bench(model_id: str, prompt_tokens: int, new_tokens: int, rounds: int, **opt
             load_seconds, plan = time.perf_counter() - began, model.lowvram_plan
             lengths = max(1, min(prompt_tokens, plan.context - 1)), max(2, min(new_tokens, plan.context - SHORT_PROMPT))
             _round(model, *lengths, 0)  # which also records the decoding step
+        on_cpu, timed, rates = any(use.device == "cpu" and use.tuned and use.layers for use in plan.devices), [], []
         with progress_bar("Timing", rounds, True) as done:
-            timed = [(_round(model, *lengths, seed + 1), done(1))[0] for seed in range(rounds)]
+            for seed in range(rounds):
+                timed.append(_round(model, *lengths, seed + 1))
+                rates.append(cpu_rates(_spare("cpu")) if on_cpu else known_rates())
+                done(1)
+    if on_cpu:
+        keep_rates(median_rates(rates))
+    decoding, prompt = estimates(model, median_rates(rates))
     first, later = (statistics.median(times) for times in zip(*timed, strict=True))
     room, devices = model.lowvram_runtime.room, []
     read = speeds.bytes_read(room.needs, room.places, plan.batch, SHORT_PROMPT + lengths[1] // 2)
     for use in (use for use in plan.devices if use.device.startswith(("cpu", "cuda"))):
         peak = rise[0] if use.device == "cpu" else torch.cuda.max_memory_reserved(use.device)
-        limit = max(read_speeds(torch.device(use.device), max(2**20, (free_memory(use.device) or 0) // 2)))
+        limit = max(read_speeds(torch.device(use.device), _spare(use.device)))
         devices.append(DeviceFigures(use.device, use.total, peak, later and read[use.device] / later, limit))
     return Bench(
         found.name, plan.summary, plan.batch, lengths[0], load_seconds, first,
-        plan.batch * lengths[0] / first, plan.prefill_tokens_per_second,
-        plan.batch / later if later else None, plan.decode_tokens_per_second, tuple(devices),
+        plan.batch * lengths[0] / first, prompt,
+        plan.batch / later if later else None, decoding, tuple(devices),
     )  # fmt: skip

@@ -1,15 +1,22 @@
 """Clocks for `lowvram bench` and the benchmarks."""
 
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lowvram.planning.cpu_rates import CpuRates
+from lowvram.weights.formats import INT4
+from lowvram.weights.packed import pack
 from lowvram.weights.pages import allocate
 
 READ_BYTES = 2**30  # several times the largest caches
+WIDTH, PROMPT_ROWS, SECONDS = 2048, 512, 0.25  # of the products that time a CPU, and for each of its rates
 
 
 def random_prompt(model: Any, rows: int, length: int, seed: int = 0) -> Tensor:
@@ -51,3 +58,35 @@ def read_speeds(device: torch.device, most_bytes: int = READ_BYTES) -> list[floa
         return values.nbytes * repeats / (time.perf_counter() - began)
 
     return [max(speed(values.sum), speed(values.amax)) for _ in range(6)]
+
+
+def _per_second(work: Callable[[], object]) -> float:
+    work()
+    count, began = 0, time.perf_counter()
+    while (seconds := time.perf_counter() - began) < SECONDS:
+        work()
+        count += 1
+    return count / seconds
+
+
+def cpu_rates(most_bytes: int = READ_BYTES) -> CpuRates:
+    """In about two seconds."""
+    from lowvram.cpu_kernels.matmul import linear
+
+    floats, x = torch.rand(2 * WIDTH, WIDTH, device="cpu"), torch.rand(PROMPT_ROWS, WIDTH, device="cpu")
+    first, operations = pack(floats, INT4), 2 * PROMPT_ROWS * floats.numel()
+    copies = max(1, min(READ_BYTES, most_bytes) // first.nbytes)
+    tall = first.map(lambda part: allocate((copies, *part.shape), part.dtype, x.device).copy_(part).flatten(0, 1))
+    tall = replace(tall, n=copies * first.n)
+    return CpuRates(
+        tall.nbytes * _per_second(lambda: linear(x[:1], tall)),
+        operations * _per_second(lambda: linear(x, first)),
+        *(
+            operations / 4 * _per_second(partial(torch.mm, x.to(dtype), floats[: WIDTH // 2].to(dtype).T))
+            for dtype in (torch.float32, torch.float16, torch.bfloat16)
+        ),
+    )
+
+
+def median_rates(rounds: Iterable[CpuRates]) -> CpuRates:
+    return CpuRates(*map(statistics.median, zip(*rounds, strict=True)))

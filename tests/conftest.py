@@ -1,9 +1,11 @@
 import os
+import uuid
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from lowvram.planning import cpu_rates
 from lowvram.weights import operations
 from tests.support import tiny
 
@@ -31,10 +33,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_state(request, monkeypatch):
+def _fresh_state(request, monkeypatch, tmp_path_factory):
     """Only GPU tests see a card, so that the others mean the same on every machine."""
     torch.manual_seed(0)
     operations.dequantized.clear()
+    rates = tmp_path_factory.getbasetemp() / "rates" / uuid.uuid4().hex
+    monkeypatch.setattr(cpu_rates, "cache_folder", lambda: rates)
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
 

@@ -10,7 +10,7 @@ from lowvram.cpu_kernels.compiled import compiled
 from lowvram.cpu_kernels.jobs import attention as fields
 from lowvram.cpu_kernels.threads import pool, thread_count
 
-_KINDS = {torch.float32: fields.FLOAT32, torch.float16: fields.FLOAT16, torch.bfloat16: fields.BFLOAT16}
+KINDS = {torch.float32: fields.FLOAT32, torch.float16: fields.FLOAT16, torch.bfloat16: fields.BFLOAT16}
 
 
 def job_for(
@@ -22,7 +22,7 @@ def job_for(
     job = np.zeros(fields.FIELDS, np.int64)
     job[: fields.SCALE] = (
         *(pool(), compiled(kernel).addresses["work"], thread_count()),
-        *(batch, kv_heads, heads // kv_heads, queries, key_width, out.shape[3], _KINDS[keys.floats.dtype]),
+        *(batch, kv_heads, heads // kv_heads, queries, key_width, out.shape[3], KINDS[keys.floats.dtype]),
         *(extents.data_ptr(), q.data_ptr(), 0 if sinks is None else sinks.data_ptr(), out.data_ptr()),
     )
     job.view(np.float64)[fields.SCALE : fields.CAP + 1] = scale, cap

@@ -68,6 +68,17 @@ store_float16 = _operation(
         v.store(v.builder.fptrunc(x, ir.VectorType(ir.HalfType(), WIDTH)), at, 0) if has_float16() else None
     ),
 )
+
+
+def _store_bfloat16(v: Vectors, at: ir.Value, x: ir.Value) -> None:
+    """To the nearest, with ties to even."""
+    b, bits = v.builder, v.builder.bitcast(x, _INTS)
+    rounded = b.add(b.add(bits, v.mask(v.right(bits, 16), 1)), constant(_INTS, 0x7FFF))
+    kept = b.select(b.fcmp_ordered("ord", x, x), rounded, constant(_INTS, 0x7FC00000))
+    v.store(b.trunc(v.right(kept, 16), ir.VectorType(I16, WIDTH)), at, 0)
+
+
+store_bfloat16 = _operation(types.void(_ADDRESS, _LANES), _store_bfloat16)
 store_int8 = _operation(
     types.void(_ADDRESS, _LANES),
     lambda v, at, x: v.store(v.builder.trunc(v.builder.fptosi(x, _INTS), ir.VectorType(I8, WIDTH)), at, 0),

@@ -179,8 +179,10 @@ def _append(job: Any, field: int, source: int, width: int) -> None:
             at, x = place + channel * (4 if single else 2), load(source + 4 * (head * width + channel))
             if single:
                 store(at, x)
-            else:
+            elif job[job_fields.KIND] == job_fields.FLOAT16:
                 lanes.store_float16(at, x)
+            else:
+                lanes.store_bfloat16(at, x)
 
 
 @inlined

@@ -12,6 +12,7 @@ from lowvram.errors import warn
 from lowvram.generation.cache import Settings
 from lowvram.generation.guards import Room
 from lowvram.planning import speeds
+from lowvram.planning.cpu_rates import usual_rates
 from lowvram.planning.hardware import device_here
 from lowvram.planning.options import one_of
 from lowvram.replay.decoder import Decoder
@@ -38,7 +39,8 @@ class Decoding:
         self._room, self._plan = room, room.plan
         self.unsuited: str | None = None  # why the model last had to decode through Python
         recurrent = any(unit.state for unit in room.footprint.units)
-        self.reads_prompts = room.footprint.chunked and not (room.plan.split or recurrent)  # whether a program may
+        stretches = bool(room.plan.formats) and not (room.plan.split or recurrent)
+        self.reads_prompts = room.footprint.chunked and stretches  # whether a program may
         self.forget()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -59,7 +61,7 @@ class Decoding:
     def library(self, model: Any) -> Library | None:
         """The programs for the model as it now is. None if its own code must run."""
         on_cpu = model.device.type == "cpu"  # where only the kernels' matmuls are quick enough for Python to show
-        if chosen_mode() == "eager" or (on_cpu and (not self._plan.formats or backend(model.device).name == "torch")):
+        if chosen_mode() == "eager" or (on_cpu and backend(model.device).name == "torch"):
             return None
         obstacles = {
             "it has hooks": has_hooks(model, model.lowvram_runtime),
@@ -101,7 +103,8 @@ class Decoding:
 
     @cached_property
     def _drafts(self) -> dict[int, Callable[[int], float]]:
-        devices = {use.device: device_here(use.device, use.tuned) for use in self._plan.devices}
+        cpu = usual_rates()  # not measured ones, so that a call gives the same before and after `lowvram bench`
+        devices = {use.device: device_here(use.device, use.tuned, cpu) for use in self._plan.devices}
         return speeds.drafts(self._room.needs, self._room.places, devices)
 
     def fall_back(self, model: Any, reason: str) -> None:

@@ -17,6 +17,8 @@ class Device:
     bandwidth: float = 100e9  # bytes a second
     flops: float = 1e12  # in a large matmul of the fastest type
     float32_flops: float = 1e12
+    float16_flops: float = 1e12  # these two only of the CPU
+    bfloat16_flops: float = 1e12
     held: int = 0  # what this process already has on it
 
     @property

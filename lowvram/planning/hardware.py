@@ -1,6 +1,5 @@
 """Finding out what this machine has, or reading a description of another."""
 
-import math
 import platform
 import shutil
 import sys
@@ -18,8 +17,9 @@ import torch
 from lowvram.diagnosis import unusable_gpu, wheel_advice
 from lowvram.errors import OptionError, SetUpError, first_line
 from lowvram.launch import local_place, ram_share, sees_own_cards
-from lowvram.limits import cpu_quota, memory_headroom
+from lowvram.limits import memory_headroom
 from lowvram.planning.cards import Card, find_card, nearest_card, parse_gpus
+from lowvram.planning.cpu_rates import CpuRates, cpu_label, known_rates
 from lowvram.planning.devices import GIB, MIB, Device, Hardware, size_text
 from lowvram.planning.options import Options, one_of, parse_size
 from lowvram.weights.backends import forced_backend
@@ -31,10 +31,7 @@ CUDA_HOST_RESERVE = GIB  # the RAM of CUDA's libraries and Triton
 KERNELS_RESERVE = 55 * MIB  # LLVM's library, which loads the CPU kernels
 FIRST_USE_RESERVE = 24 * MIB  # torch's code and buffers, which come into memory as a first model runs
 
-# For one core: bytes and operations a second in the CPU kernels. VNNI's were timed on Zen 4; the rest are estimates.
-CORE_BANDWIDTH, MOST_BANDWIDTH = 18e9, 50e9
 DISK_BANDWIDTH = 1.5e9
-CORE_OPERATIONS = {"AVX-512 VNNI": 350e9, "AVX2": 220e9, "portable": 30e9}
 
 _loaded: WeakSet[Any] = WeakSet()
 _first_use = threading.Event()
@@ -54,16 +51,9 @@ def _from_card(card: Card, index: int) -> Device:
 
 
 def _ram(budget: int, with_cuda: bool, spare: int = 0) -> Device:
-    cores = min(psutil.cpu_count(logical=False) or 1, torch.get_num_threads(), math.ceil(cpu_quota() or 2**20))
-    has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    kind = "AVX-512 VNNI" if torch.cpu._is_vnni_supported() else "AVX2" if has_avx2 else "portable"
     reserve = FIRST_USE_RESERVE * (not _first_use.is_set()) + CUDA_HOST_RESERVE * with_cuda + spare
-    return Device(
-        "cpu", budget, f"{cores} {'core' if cores == 1 else 'cores'}, {kind}",
-        reserve, tuned=forced_backend() != "torch",
-        bandwidth=min(MOST_BANDWIDTH, cores * CORE_BANDWIDTH), flops=cores * CORE_OPERATIONS[kind],
-        float32_flops=cores * CORE_OPERATIONS[kind] / 3,
-    )  # fmt: skip
+    device = Device("cpu", budget, cpu_label(), reserve, tuned=forced_backend() != "torch")
+    return replace(device, **known_rates()._asdict())
 
 
 def _free_ram() -> int:
@@ -91,11 +81,12 @@ def _real_card(index: int, sharers: int) -> Device:
     )  # fmt: skip
 
 
-def device_here(name: str, tuned: bool) -> Device:
+def device_here(name: str, tuned: bool, cpu: CpuRates) -> Device:
     """The rates of one of a plan's devices."""
     if name.startswith("cuda:"):
         return replace(_real_card(int(name.removeprefix("cuda:")), 1), tuned=tuned)
-    return replace(_ram(0, False) if name == "cpu" else Device(name, 0, bandwidth=DISK_BANDWIDTH), tuned=tuned)
+    device = Device(name, 0, tuned=tuned, bandwidth=DISK_BANDWIDTH)
+    return replace(device, **cpu._asdict()) if name == "cpu" else device
 
 
 def _other_device(name: str, budget: int, known: list[str]) -> Device:

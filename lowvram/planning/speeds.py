@@ -17,10 +17,11 @@ UNTUNED_SLOWDOWN = 12  # plain torch unpacks every weight for every token
 LINK_BANDWIDTH = 10e9  # PCIe 3.0 x16
 EAGER_LAYER_SECONDS = 0.8e-3  # of Python, for one layer in one pass
 REPLAYED_LAYER_SECONDS, STEP_SECONDS = 40e-6, 0.7e-3  # of a layer's small kernels; of `generate`'s own loop
-COLD_SLOWDOWN = 1.5  # of all three, where the weights pass through the CPU's caches and push Python out
-CPU_SLOWDOWN = {"int8": 1.6, "int6": 1.15, "int5": 1.02, "mxfp4": 1.05, "int4": 1.0}  # of arithmetic
+NARROW_LAYER_SECONDS = 200e-6  # of those on the CPU in 16 bits, which torch runs
+COLD_SLOWDOWN = 1.5  # of all four, where the weights pass through the CPU's caches and push Python out
+CPU_SLOWDOWN = {"int8": 1.75, "int6": 1.1, "int5": 1.02, "mxfp4": 1.05, "int4": 1.0}  # of arithmetic
 FEW_ROWS, FEW_ROWS_SLOWDOWN = 20, 1.25  # below which the CPU kernels unpack the weights for every eight rows
-OPERATIONS_PER_RESULT = 1600  # in a prompt on the CPU: the time of attention and all else, for each value of a product
+OPERATIONS_PER_RESULT = 1100  # in a prompt on the CPU: the time of attention and all else, for each value of a product
 
 
 def _used_share(needs: Needs, unit: Unit, tokens: int) -> float:
@@ -33,7 +34,11 @@ def _used_share(needs: Needs, unit: Unit, tokens: int) -> float:
 def _seconds(needs: Needs, unit: Unit, device: Device, tokens: int) -> float:
     """Reading the weights and multiplying by them, which overlap, though not wholly where they take equally long."""
     storage, on_cpu = needs.storage, device.name == "cpu"
-    slowest = device.float32_flops if storage.dtype == "float32" or on_cpu else device.flops
+    dtype = str(storage.dtype_of(unit, on_cpu and needs.split)).removeprefix("torch.")
+    if on_cpu:  # our kernel for a few rows widens the weights
+        slowest = getattr(device, f"{dtype if tokens > MOST_DRAFT_ROWS else 'float32'}_flops")
+    else:
+        slowest = device.float32_flops if dtype == "float32" else device.flops
     arithmetic = 0.0
     for weight in unit.weights:
         format = storage.formats.get(weight.name)
@@ -59,13 +64,15 @@ def _overhead(unit: Unit, place: str, seconds: float) -> float:
 
 def _step(needs: Needs, places: Mapping[Unit, str], devices: Mapping[str, Device], rows: int, cached: int) -> float:
     """Seconds for one more token in each of some sequences."""
-    replayed = needs.split or (needs.storage.formats and all(device.tuned for device in devices.values()))
+    replayed = needs.split or all(device.tuned for device in devices.values())
     seconds = STEP_SECONDS * (1 if needs.split else COLD_SLOWDOWN)
     for unit, place in (pair for pair in places.items() if pair[0].kind is not Kind.TOWER):
         device = devices["cpu" if place in IN_RAM else place]
         seconds += _seconds(needs, unit, device, rows) + _from_disk(needs, unit, devices[place], rows)
         seconds += needs.cache(unit, Job(cached, rows, rows)) / device.bandwidth
-        seconds += _overhead(unit, place, REPLAYED_LAYER_SECONDS if replayed else EAGER_LAYER_SECONDS)
+        narrow = not needs.split and needs.storage.dtype != "float32" and place in IN_RAM
+        layer = NARROW_LAYER_SECONDS if narrow else REPLAYED_LAYER_SECONDS
+        seconds += _overhead(unit, place, layer if replayed else EAGER_LAYER_SECONDS)
     return seconds
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowvram.cpu_kernels import attention, matmul
+from lowvram.cpu_kernels import attention, matmul, unquantized
 from lowvram.cpu_kernels.compiled import compiled
 from lowvram.cpu_kernels.jobs import program as kinds
 from lowvram.cpu_kernels.program import as_table, runner
@@ -112,6 +112,8 @@ class OnCpu(Lowering):
             tensors = (leaf for leaf in n.leaves((args, results)) if isinstance(leaf, Tensor))
             if all(one.dtype == torch.float32 and type(one) in _PLAIN for one in tensors):
                 rows = self._rows(*loops) if (loops := LOOPS[operation](results[0], *args, **kwargs)) else rows
+        if operation in (aten.mm.default, aten.addmm.default) and not kwargs and None in rows:
+            rows = self._unquantized(results[0], *args[-2:], *args[:-2])
         return super().steps(node) if any(row is None for row in rows) else rows
 
     def link(self, steps: list[Any]) -> list[Call]:
@@ -156,6 +158,16 @@ class OnCpu(Lowering):
                 after += self._rows(Loop(kinds.ADD, used, used, bias)) if plain else [partial(used.add_, bias)]
             after += bring
         return [*before, self._call("matmul", matmul.job_for(source, ids, *targets)), *after]
+
+    def _unquantized(self, out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> list[Any]:
+        """As a call, which is never stretched: torch is quicker for a prompt."""
+        if type(matrix) not in _PLAIN or not unquantized.suits(len(x), matrix.T):
+            return [None]
+        source, before = self.dense("inputs", x, x.shape[1], torch.float32)
+        target, after = self.landing(out, out.shape[1], torch.float32)
+        self.kept += [matrix, job := unquantized.job_for(source, matrix.T, target)]
+        product = partial(compiled("unquantized").run, job.ctypes.data)
+        return [*before, product, *([] if bias is None else [partial(target.add_, bias)]), *after]
 
     def _gated(self, x: Tensor, out: Tensor, parts: tuple, gate: str, ids: Tensor | None = None) -> list[Any]:
         source, before = self.dense("inputs", x, x.shape[-1], torch.float32)

@@ -74,8 +74,8 @@ def _cpu_backend() -> Backend:
     from lowvram.cpu_kernels import attention, compiled, fit, matmul
 
     def prepare(needs: set[str]) -> None:
-        needs = needs | {"program" for need in needs if need == "attention" and needs & FORMATS.keys()}
-        needs = needs | {"prompt" for need in needs if need == "attention"}
+        if "attention" in needs:
+            needs = needs | {"program", "prompt"} | (set() if needs & FORMATS.keys() else {"unquantized"})
         compiled.prepare(needs | {"matmul" for need in needs if need in FORMATS} | {"fit" for _ in needs & {*FITTED}})
 
     return Backend(

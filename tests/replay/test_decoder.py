@@ -32,6 +32,15 @@ def test_a_replay_gives_the_logits_of_the_models_own_code(saved, name, batch, kv
     assert found[-4] < (5e-4 if kv_cache == "none" else 5e-3)  # a near tie in a router may flip
 
 
+@pytest.mark.parametrize("precision", ["none", "int8"])
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 5e-4), ("float16", 5e-3), ("bfloat16", 4e-2)])
+@pytest.mark.parametrize(("name", "batch"), [("llama", 1), ("qwen2", 5)])
+def test_each_type_of_float_is_replayed(saved, name, batch, precision, dtype, bound):
+    assert (
+        errors(lowvram.load(saved(name, aligned=True), precision=precision, dtype=dtype), prompt(batch), 9)[-1] < bound
+    )
+
+
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_beams_are_replayed(saved, replays, monkeypatch, name):
     model, options = lowvram.load(saved(name), precision="int8"), {"max_new_tokens": 12, "num_beams": 3}

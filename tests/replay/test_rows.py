@@ -6,6 +6,7 @@ import transformers
 
 import lowvram
 from lowvram.replay import nodes as n
+from lowvram.replay.lowering import Lowering
 from lowvram.replay.on_cpu import OnCpu
 from lowvram.weights.formats import INT8
 from lowvram.weights.packed import pack
@@ -47,6 +48,20 @@ CASES = {
 @pytest.mark.parametrize("width", [2, 16, 37, 64])
 def test_a_row_gives_what_torch_does(case, width):
     torch.testing.assert_close(*in_table(*CASES[case](torch.randn(2, 3, width))))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("rows", [1, 3, 4, 7, 8])
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_few_rows_times_unquantized_weights_are_rounded_once(monkeypatch, dtype, rows, biased):
+    monkeypatch.delattr(Lowering, "by_torch")
+    x, weights, bias = (torch.randn(shape).to(dtype) for shape in ((rows, 544), (1001, 544), (1001,)))
+    lowering, out = OnCpu(torch.device("cpu"), [], None, {}), torch.empty(rows, 1001, dtype=dtype)
+    operation, args = (aten.addmm.default, (bias, x, weights.T)) if biased else (aten.mm.default, (x, weights.T))
+    for call in lowering.link(lowering.steps(n.Node(operation, args, {}, (out,)))):
+        call()
+    expected = x.double() @ weights.double().T + bias.double() * biased
+    torch.testing.assert_close(out.double(), expected, rtol=torch.finfo(dtype).eps / 2, atol=1e-4)
 
 
 def test_the_top_of_nan_and_of_ties_are_still_places_in_the_row():
