@@ -29,6 +29,7 @@ from lowvram.survey import survey
 from lowvram.timing import cpu_rates, median_rates, random_prompt, read_speeds, token_times
 
 SAMPLE_SECONDS = 0.01
+LEAST_SPARE = 2**28  # bytes for timing the CPU's rates: fewer might be read from its caches
 SHORT_PROMPT = 16  # before the tokens that time decoding
 
 
@@ -135,6 +136,7 @@ def bench(model_id: str, prompt_tokens: int, new_tokens: int, rounds: int, **opt
             lengths = max(1, min(prompt_tokens, plan.context - 1)), max(2, min(new_tokens, plan.context - SHORT_PROMPT))
             _round(model, *lengths, 0)  # which also records the decoding step
         on_cpu, timed, rates = any(use.device == "cpu" and use.tuned and use.layers for use in plan.devices), [], []
+        on_cpu = on_cpu and _spare("cpu") >= LEAST_SPARE
         with progress_bar("Timing", rounds, True) as done:
             for seed in range(rounds):
                 timed.append(_round(model, *lengths, seed + 1))

@@ -116,6 +116,7 @@ def logits_in_chunks(model: Any, window: torch.Tensor) -> torch.Tensor:
     if not runtime.chunked:
         return predictions(model, window)[0]
     cache = runtime.new_cache(model, window.shape[1])
-    for chunk in window[:, :-1].to(model.device).split(LEAST_CHUNK, 1):
+    size = LEAST_CHUNK if model.lowvram_plan.split else model.lowvram_plan.chunk  # a card has no room for more logits
+    for chunk in window[:, :-1].to(model.device).split(size, 1):
         parts.append(model(input_ids=chunk, use_cache=True, **cache).logits[0].cpu())
     return torch.cat(parts)

@@ -1,28 +1,29 @@
 """A few rows times unquantized weights: fills in a job for `unquantized_workers.py`."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lowvram.cpu_kernels.attention import KINDS
 from lowvram.cpu_kernels.compiled import compiled
 from lowvram.cpu_kernels.jobs import WIDTH
+from lowvram.cpu_kernels.target import has_float16
 from lowvram.cpu_kernels.threads import pool, thread_count
 
 MOST_ROWS = 8  # beyond which torch is as quick
 
 
-def suits(rows: int, weights: Tensor) -> bool:
-    """The weights are [n, k]."""
-    return (
-        0 < rows <= MOST_ROWS
-        and weights.dtype in KINDS
-        and weights.is_contiguous()
-        and not weights.shape[1] % (2 * WIDTH)
-    )
+def suits(weights: Tensor, out: Tensor, bias: Tensor | None) -> bool:
+    """For weights [n, k] and a result [rows, n]."""
+    tensors = (weights, out) if bias is None else (weights, out, bias)
+    plain = all(tensor.is_contiguous() and tensor.dtype == out.dtype for tensor in tensors)
+    known = out.dtype in KINDS and (out.dtype != torch.float16 or has_float16())
+    fits = 0 < len(out) <= MOST_ROWS and not weights.shape[1] % WIDTH and (bias is None or bias.shape == out.shape[1:])
+    return plain and known and fits
 
 
-def job_for(x: Tensor, weights: Tensor, out: Tensor) -> np.ndarray:
-    """x [rows, k] and out [rows, n] are contiguous, and in float32."""
+def job_for(x: Tensor, weights: Tensor, out: Tensor, bias: Tensor | None) -> np.ndarray:
+    """x [rows, k] is contiguous, and in float32."""
     threads = pool(), compiled("unquantized").addresses["work"], thread_count()
-    addresses = (tensor.data_ptr() for tensor in (x, weights, out))
+    addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (x, weights, out, bias))
     return np.array([*threads, *addresses, len(x), *weights.shape, KINDS[weights.dtype]], np.int64)

@@ -156,7 +156,8 @@ class Layer(DynamicLayer):
     def _take_rows(self, choose: Callable[[Tensor], Tensor]) -> None:
         if self.stores:
             rows = choose(torch.arange(self.stores[0].floats.shape[0]))
-            self.stores[:] = [store.with_rows(rows) for store in self.stores]
+            for index in range(2):  # one at a time, so that only one is held twice
+                self.stores[index] = self.stores[index].with_rows(rows)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         sources = beam_idx.cpu()

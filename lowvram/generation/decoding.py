@@ -60,7 +60,7 @@ class Decoding:
 
     def library(self, model: Any) -> Library | None:
         """The programs for the model as it now is. None if its own code must run."""
-        on_cpu = model.device.type == "cpu"  # where only the kernels' matmuls are quick enough for Python to show
+        on_cpu = model.device.type == "cpu"  # where, beside plain torch's products, Python hardly shows
         if chosen_mode() == "eager" or (on_cpu and backend(model.device).name == "torch"):
             return None
         obstacles = {

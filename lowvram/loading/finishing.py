@@ -79,7 +79,10 @@ def prepare_kernels(footprint: Footprint, plan: Plan) -> None:
     needs: dict[torch.device, set[str]] = defaultdict(set)
     for unit in footprint.units:
         for weight in unit.weights if unit.kind is not Kind.EMBEDDING else ():
-            wanted = {plan.formats.get(weight.name), "attention" if unit.cached else None}
+            wanted = {
+                plan.formats.get(weight.name, "unquantized" if len(weight.shape) == 2 else None),
+                "attention" if unit.cached else None,
+            }
             wanted |= {"int4"} if wanted & {"int5", "int6"} else set()  # which calibration runs on
             needs[torch_device(plan.places[weight.name])].update(filter(None, wanted))
     for device, wanted_there in needs.items():

@@ -30,6 +30,7 @@ WINDOWS_RESERVE = GIB  # Windows and WSL move what overflows a card to RAM witho
 CUDA_HOST_RESERVE = GIB  # the RAM of CUDA's libraries and Triton
 KERNELS_RESERVE = 55 * MIB  # LLVM's library, which loads the CPU kernels
 FIRST_USE_RESERVE = 24 * MIB  # torch's code and buffers, which come into memory as a first model runs
+THREAD_RESERVE = MIB // 2  # the kernels' stack
 
 DISK_BANDWIDTH = 1.5e9
 
@@ -51,7 +52,8 @@ def _from_card(card: Card, index: int) -> Device:
 
 
 def _ram(budget: int, with_cuda: bool, spare: int = 0) -> Device:
-    reserve = FIRST_USE_RESERVE * (not _first_use.is_set()) + CUDA_HOST_RESERVE * with_cuda + spare
+    first_use = FIRST_USE_RESERVE + THREAD_RESERVE * torch.get_num_threads()
+    reserve = first_use * (not _first_use.is_set()) + CUDA_HOST_RESERVE * with_cuda + spare
     device = Device("cpu", budget, cpu_label(), reserve, tuned=forced_backend() != "torch")
     return replace(device, **known_rates()._asdict())
 
@@ -85,8 +87,8 @@ def device_here(name: str, tuned: bool, cpu: CpuRates) -> Device:
     """The rates of one of a plan's devices."""
     if name.startswith("cuda:"):
         return replace(_real_card(int(name.removeprefix("cuda:")), 1), tuned=tuned)
-    device = Device(name, 0, tuned=tuned, bandwidth=DISK_BANDWIDTH)
-    return replace(device, **cpu._asdict()) if name == "cpu" else device
+    device = Device(name, 0, tuned=tuned)
+    return replace(device, **{"cpu": cpu._asdict(), "disk": {"bandwidth": DISK_BANDWIDTH}}.get(name, {}))
 
 
 def _other_device(name: str, budget: int, known: list[str]) -> Device:

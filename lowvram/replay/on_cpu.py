@@ -161,13 +161,11 @@ class OnCpu(Lowering):
 
     def _unquantized(self, out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> list[Any]:
         """As a call, which is never stretched: torch is quicker for a prompt."""
-        if type(matrix) not in _PLAIN or not unquantized.suits(len(x), matrix.T):
+        if not {type(matrix), type(bias)} <= {*_PLAIN, type(None)} or not unquantized.suits(matrix.T, out, bias):
             return [None]
         source, before = self.dense("inputs", x, x.shape[1], torch.float32)
-        target, after = self.landing(out, out.shape[1], torch.float32)
-        self.kept += [matrix, job := unquantized.job_for(source, matrix.T, target)]
-        product = partial(compiled("unquantized").run, job.ctypes.data)
-        return [*before, product, *([] if bias is None else [partial(target.add_, bias)]), *after]
+        self.kept += [matrix, bias, job := unquantized.job_for(source, matrix.T, out, bias)]
+        return [*before, partial(compiled("unquantized").run, job.ctypes.data)]
 
     def _gated(self, x: Tensor, out: Tensor, parts: tuple, gate: str, ids: Tensor | None = None) -> list[Any]:
         source, before = self.dense("inputs", x, x.shape[-1], torch.float32)

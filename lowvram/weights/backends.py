@@ -33,7 +33,7 @@ class Backend:
     experts: Callable[[Tensor, Packed, Tensor], Tensor]
     attend: Callable[..., Tensor] | None = None
     search: fitting.Search = fitting.search
-    prepare: Callable[[set[str]], None] = lambda needs: None  # builds ahead what some formats, or "attention", need
+    prepare: Callable[[set[str]], None] = lambda needs: None  # builds ahead for formats, "unquantized" or "attention"
     fused: Any = None  # triton_kernels/stepping.py
     attend_causally: Callable[..., Tensor] | None = None  # for the cache's last tokens, with no mask, cap or sinks
     read: Callable[[Packed, torch.dtype], Tensor] = Packed.read
@@ -74,8 +74,7 @@ def _cpu_backend() -> Backend:
     from lowvram.cpu_kernels import attention, compiled, fit, matmul
 
     def prepare(needs: set[str]) -> None:
-        if "attention" in needs:
-            needs = needs | {"program", "prompt"} | (set() if needs & FORMATS.keys() else {"unquantized"})
+        needs = needs | {"program", "prompt"} if "attention" in needs else needs - {"unquantized"}  # only for replays
         compiled.prepare(needs | {"matmul" for need in needs if need in FORMATS} | {"fit" for _ in needs & {*FITTED}})
 
     return Backend(

@@ -15,7 +15,7 @@ each_set = pytest.mark.parametrize("isa", TARGETS, ids=lambda isa: isa.name)
 
 ASSEMBLY = """
 from lowvram.cpu_kernels import building, target
-for group in ("matmul", "int4", "int6", "int8"):
+for group in ("matmul", "int4", "int5", "int6", "int8", "mxfp4"):
     print(target.target().machine().emit_assembly(building.linked(group)))
 """
 PRODUCT = """

@@ -32,6 +32,11 @@ def test_a_replay_gives_the_logits_of_the_models_own_code(saved, name, batch, kv
     assert found[-4] < (5e-4 if kv_cache == "none" else 5e-3)  # a near tie in a router may flip
 
 
+@pytest.mark.parametrize("name", ["gpt2", "gemma2", "mixtral", "gpt-oss", "qwen3.5", "t5"])
+def test_an_unquantized_model_is_replayed(saved, name):
+    assert errors(lowvram.load(saved(name), precision="none"), prompt(2), 9)[-1] < 5e-4
+
+
 @pytest.mark.parametrize("precision", ["none", "int8"])
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", 5e-4), ("float16", 5e-3), ("bfloat16", 4e-2)])
 @pytest.mark.parametrize(("name", "batch"), [("llama", 1), ("qwen2", 5)])

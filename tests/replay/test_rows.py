@@ -53,15 +53,20 @@ def test_a_row_gives_what_torch_does(case, width):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("rows", [1, 3, 4, 7, 8])
 @pytest.mark.parametrize("biased", [False, True])
-def test_a_few_rows_times_unquantized_weights_are_rounded_once(monkeypatch, dtype, rows, biased):
+def test_a_few_rows_times_unquantized_weights_are_rounded_once_and_alike(monkeypatch, dtype, rows, biased):
     monkeypatch.delattr(Lowering, "by_torch")
     x, weights, bias = (torch.randn(shape).to(dtype) for shape in ((rows, 544), (1001, 544), (1001,)))
-    lowering, out = OnCpu(torch.device("cpu"), [], None, {}), torch.empty(rows, 1001, dtype=dtype)
-    operation, args = (aten.addmm.default, (bias, x, weights.T)) if biased else (aten.mm.default, (x, weights.T))
-    for call in lowering.link(lowering.steps(n.Node(operation, args, {}, (out,)))):
-        call()
+
+    def product(x):
+        lowering, out = OnCpu(torch.device("cpu"), [], None, {}), torch.empty(len(x), 1001, dtype=dtype)
+        operation, args = (aten.addmm.default, (bias, x, weights.T)) if biased else (aten.mm.default, (x, weights.T))
+        for call in lowering.link(lowering.steps(n.Node(operation, args, {}, (out,)))):
+            call()
+        return out
+
     expected = x.double() @ weights.double().T + bias.double() * biased
-    torch.testing.assert_close(out.double(), expected, rtol=torch.finfo(dtype).eps / 2, atol=1e-4)
+    torch.testing.assert_close(product(x).double(), expected, rtol=torch.finfo(dtype).eps / 2, atol=1e-4)
+    assert torch.equal(product(x), torch.cat([product(row) for row in x.split(1)]))
 
 
 def test_the_top_of_nan_and_of_ties_are_still_places_in_the_row():

@@ -1,3 +1,3 @@
-"""A few rows of float32 times weights [n, k] of one of `attention.py`'s kinds of float."""
+"""A few rows of float32 times weights [n, k]. Those, the bias and the result are of one of `attention.py`'s kinds."""
 
-POOL, WORKER, THREADS, X, WEIGHTS, OUT, ROWS, N, K, KIND, FIELDS = range(11)
+POOL, WORKER, THREADS, X, WEIGHTS, OUT, BIAS, ROWS, N, K, KIND, FIELDS = range(12)
