@@ -34,8 +34,7 @@ def _emitted(result: Any, count: int, emit: Callable[[ir.IRBuilder, list[ir.Valu
 
 
 def tiles(bits: int, table: bool = False) -> Any:
-    """Takes the address of the rows, of which there are at most `panel.MOST_ROWS` or, if they are rotated,
-    `rotation.MOST_ROWS`; and the fields of `Operands`.
+    """Takes the address of the rows, of which there are at most `panel.MOST_ROWS`, and the fields of `Operands`.
 
     For -4 or -2 rows, the block itself is written, in floats of so many bytes.
     """

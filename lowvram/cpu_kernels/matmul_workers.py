@@ -5,7 +5,6 @@ from typing import Any
 import numba
 import numpy as np
 
-from lowvram.cpu_kernels import panel
 from lowvram.cpu_kernels.activations import RECORD_BYTES, SPAN
 from lowvram.cpu_kernels.intrinsics import (
     allocate,
@@ -51,8 +50,9 @@ from lowvram.cpu_kernels.jobs.matmul import (
     X,
 )  # fmt: skip
 from lowvram.cpu_kernels.lanes import gelu, inlined, load, silu, store
+from lowvram.cpu_kernels.panel import LEAST_ROWS, MOST_ROWS
 from lowvram.cpu_kernels.rotated_rows import rotate_row
-from lowvram.cpu_kernels.rotation import MOST_ROWS, ROWS_AT_ONCE
+from lowvram.cpu_kernels.rotation import ROWS_AT_ONCE
 from lowvram.cpu_kernels.rounding import REMAINDER_BYTES, add_remainders, round_row
 from lowvram.cpu_kernels.tile import ENTRIES, LINE
 from lowvram.cpu_kernels.vectors import WORDS
@@ -147,10 +147,10 @@ def run(address: int) -> int:
         if not 0 <= ids[row] < experts:
             return NO_EXPERT
     length, row_bytes = (
-        table_at + 3 * (rows // panel.MOST_ROWS + experts),
+        table_at + 3 * (rows // MOST_ROWS + experts),
         given[SPANS] * (_RECORD4 if given[BITS] < 8 else _RECORD8),
     )
-    spare = (ROWS_AT_ONCE - 1) * (rows >= panel.LEAST_ROWS) * row_bytes
+    spare = (ROWS_AT_ONCE - 1) * (rows >= LEAST_ROWS) * row_bytes
     job = allocate((8 * length + rows * row_bytes + spare,))
     if not job:
         return NO_MEMORY
@@ -168,7 +168,7 @@ def run(address: int) -> int:
     for expert in range(experts):
         first, count = work[starts_at + expert], work[starts_at + expert + 1]
         work[starts_at + expert + 1] += first
-        batches = -(-count // (MOST_ROWS if _rotated(given, count) else panel.MOST_ROWS))
+        batches = -(-count // MOST_ROWS)
         for batch in range(batches):
             start, stop = first + count * batch // batches, first + count * (batch + 1) // batches
             line = table_at + 3 * work[BATCHES]

@@ -17,12 +17,12 @@ from itertools import product
 from llvmlite import ir
 from numba.core import cgutils
 
-from lowvram.cpu_kernels.panel import ReadAhead
+from lowvram.cpu_kernels.panel import MOST_ROWS, ReadAhead
 from lowvram.cpu_kernels.tile import ENTRIES, LINE, Operands, Strip, Tile
 from lowvram.cpu_kernels.vectors import F32, I8, I32, I64, ROUNDER, WORDS, Vectors, constant
 from lowvram.weights.constants import MXFP4_CODES
 
-LEAST_ROWS, MOST_ROWS = 128, 512  # enough to repay rotating the weights; few enough that their totals stay in the cache
+LEAST_ROWS = 128  # enough to repay rotating the weights
 ROWS_AT_ONCE = 8  # rows past the last are read, and their results dropped
 CHUNK = 8  # spans
 HEADER, SPAN_BYTES = 8, 72

@@ -30,7 +30,7 @@ WINDOWS_RESERVE = GIB  # Windows and WSL move what overflows a card to RAM witho
 CUDA_HOST_RESERVE = GIB  # the RAM of CUDA's libraries and Triton
 KERNELS_RESERVE = 55 * MIB  # LLVM's library, which loads the CPU kernels
 FIRST_USE_RESERVE = 24 * MIB  # torch's code and buffers, which come into memory as a first model runs
-THREAD_RESERVE = MIB // 2  # the kernels' stack
+THREAD_RESERVE = MIB // 4  # the kernels' stack
 
 DISK_BANDWIDTH = 1.5e9
 
