@@ -4,6 +4,7 @@ Two steps are recorded on a small copy of the cache, so the caller's own is neve
 taken to follow the cache's length. Then both are replayed, and must give the same logits.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -170,5 +171,13 @@ def _checked(model: Any, step: Step, arenas: Arenas) -> Learned | None:
     if not (min(errors) < USUAL_ERROR and sum(errors) < LARGEST_ERROR):
         return None
     key = next(key for key in output if output[key] is steps[0].cache)
-    kind: Any = type(output)
-    return Learned(program, partial(kind, **{k: v for k, v in output.items() if k not in ("logits", key)}), key)
+    return Learned(program, partial(_like, _like(output, logits=None, **{key: None})), key)
+
+
+def _like(output: Any, **fields: Any) -> Any:
+    """A copy with other values. Its own constructor would take a fiftieth of a small model's step."""
+    made = OrderedDict.__new__(type(output))
+    vars(made).update(vars(output), **fields)
+    for name, value in OrderedDict.items(output):
+        OrderedDict.__setitem__(made, name, fields.get(name, value))
+    return made

@@ -32,6 +32,14 @@ def test_a_replay_gives_the_logits_of_the_models_own_code(saved, name, batch, kv
     assert found[-4] < (5e-4 if kv_cache == "none" else 5e-3)  # a near tie in a router may flip
 
 
+def test_a_replayed_output_is_what_its_class_would_make():
+    kind = transformers.modeling_outputs.CausalLMOutputWithPast
+    first, logits = kind(logits=torch.ones(1), past_key_values="old"), torch.zeros(1)
+    made, expected = learning._like(first, **dict(zip(first, (logits, "new"), strict=True))), kind(None, logits, "new")
+    assert (type(made), made.to_tuple(), vars(made)) == (kind, expected.to_tuple(), vars(expected))
+    assert first.past_key_values == first[1] == "old"
+
+
 @pytest.mark.parametrize("name", ["gpt2", "gemma2", "mixtral", "gpt-oss", "qwen3.5", "t5"])
 def test_an_unquantized_model_is_replayed(saved, name):
     assert errors(lowvram.load(saved(name), precision="none"), prompt(2), 9)[-1] < 5e-4
