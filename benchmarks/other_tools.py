@@ -5,8 +5,10 @@ bitsandbytes, optimum-quanto, compressed-tensors, gptqmodel, autoawq and torchao
 installed with --no-deps. On fewer than three cores, gptqmodel needs GPTQMODEL_CPU_WORKERS=2.
 """
 
+import contextlib
 import json
 import shutil
+import tempfile
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -186,7 +188,8 @@ MAKERS = {
 
 def make(name: str, source: Path, out: Path):
     """Writes the checkpoint with the source's tokenizer, and returns the tool's model in float32."""
-    with torch.no_grad():
+    source, out = source.absolute(), out.absolute()
+    with torch.no_grad(), tempfile.TemporaryDirectory() as logs, contextlib.chdir(logs):  # which GPTQModel writes
         model = float_model(source, MAKERS[name](source, out))
     for file in source.glob("token*"):
         shutil.copyfile(file, out / file.name)
