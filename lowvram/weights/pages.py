@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-OWN_MAPPING_FROM = 2**16  # bytes
+OWN_MAPPING_FROM, TRAINING_DRIFT = 2**16, 2**29  # bytes
 
 
 def mapped(size: int, huge: bool) -> mmap.mmap:
@@ -86,15 +86,17 @@ def curb_heap(activations: int, ahead: int = 0) -> None:
 
     glibc seldom reuses a freed block for torch's aligned tensors, so over a long prompt its heap drifts to several
     times what is in use. Releasing at every step would cost a tenth of the speed in page faults.
-    Training, which no plan covers, would lose a third. It releases only where many bytes lie `ahead`: at the logits.
+    Training, which no plan covers, would lose a third. It releases only where many bytes lie `ahead`, at the logits,
+    and only after growing by TRAINING_DRIFT.
     """
     global _floor
-    if ahead < heap_drift(0) and any(getattr(model(), "training", False) for model in _models):
+    training = any(getattr(model(), "training", False) for model in _models)
+    if training and ahead < heap_drift(0):
         return
     _floor = min(_floor, resident := _resident())
     if heap_drift(activations) > heap_drift(0):
         _keep_large_blocks()
-    if resident - _floor > heap_drift(activations):
+    if resident - _floor > (TRAINING_DRIFT if training else heap_drift(activations)):
         release_freed_memory()
         _floor = _resident()
 
