@@ -20,7 +20,8 @@ STEPS = settings()
 
 
 @pytest.fixture
-def replays():
+def replays(monkeypatch):
+    monkeypatch.setenv("LOWVRAM_DECODING", "replayed")  # else undoing a test's own setting would leave this one behind
     with counted() as seen:
         yield seen
 
