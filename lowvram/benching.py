@@ -135,16 +135,18 @@ def bench(model_id: str, prompt_tokens: int, new_tokens: int, rounds: int, **opt
             load_seconds, plan = time.perf_counter() - began, model.lowvram_plan
             lengths = max(1, min(prompt_tokens, plan.context - 1)), max(2, min(new_tokens, plan.context - SHORT_PROMPT))
             _round(model, *lengths, 0)  # which also records the decoding step
-        on_cpu, timed, rates = any(use.device == "cpu" and use.tuned and use.layers for use in plan.devices), [], []
-        on_cpu = on_cpu and _spare("cpu") >= LEAST_SPARE
+        on_cpu = any(use.device == "cpu" and use.tuned and use.layers for use in plan.devices)
+        times_cpu, timed, rates = on_cpu and _spare("cpu") >= LEAST_SPARE, [], []
         with progress_bar("Timing", rounds, True) as done:
             for seed in range(rounds):
                 timed.append(_round(model, *lengths, seed + 1))
-                rates.append(cpu_rates(_spare("cpu")) if on_cpu else known_rates())
+                if times_cpu:
+                    rates.append(cpu_rates(_spare("cpu")))
                 done(1)
-    if on_cpu:
-        keep_rates(median_rates(rates))
-    decoding, prompt = estimates(model, median_rates(rates))
+    cpu = median_rates(rates) if rates else known_rates()
+    if rates:
+        keep_rates(cpu)
+    decoding, prompt = estimates(model, cpu)
     first, later = (statistics.median(times) for times in zip(*timed, strict=True))
     room, devices = model.lowvram_runtime.room, []
     read = speeds.bytes_read(room.needs, room.places, plan.batch, SHORT_PROMPT + lengths[1] // 2)
