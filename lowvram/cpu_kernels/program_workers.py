@@ -16,9 +16,11 @@ from lowvram.cpu_kernels.jobs.program import (
     APPEND,
     CALL,
     COPY,
+    COS,
     DIVIDE,
     DOT,
     EXP,
+    FROM_INT64,
     GELU,
     LOOK_UP,
     MAXIMUM,
@@ -28,6 +30,7 @@ from lowvram.cpu_kernels.jobs.program import (
     RSQRT,
     SIGMOID,
     SILU,
+    SIN,
     SUBTRACT,
     TANH,
     TOP,
@@ -99,6 +102,13 @@ def _line(row: Any, out: int, a: int, b: int, spare: int) -> None:
         for start in range(0, count, WIDTH):
             most = lanes.maximum(_fetch(a + start * a_stride, a_stride, count - start, spare, -np.inf), most)
         write(out, lanes.peak(most))
+    elif kind == FROM_INT64:
+        for index in range(count):
+            write(out + index * out_stride, numba.carray(pointer((a + index * a_stride,)), 1, np.int64)[0])
+    elif kind in (COS, SIN):
+        for index in range(count):
+            angle = read(a + index * a_stride)
+            write(out + index * out_stride, np.cos(angle) if kind == COS else np.sin(angle))
     else:
         for start in range(0, count, WIDTH):
             left = count - start
@@ -131,7 +141,10 @@ def _lines(row: Any, out: int, a: int, b: int, spare: int) -> None:
 
 @inlined
 def _look_up(out: int, ids: int, count: int, codes: int, scales: int, steps: int, rows: int, width: int) -> None:
-    """Rows of an int8 embedding whose width needs no padding. One that is not there is NaN, which the logits show."""
+    """Rows of an embedding: in int8 with no padding, or in float32 if it has no scales.
+
+    A row that is not there is NaN, which the logits show.
+    """
     given, found = (
         numba.carray(pointer((ids,)), count, np.int64),
         numba.carray(pointer((out,)), (count, width), np.float32),
@@ -141,8 +154,12 @@ def _look_up(out: int, ids: int, count: int, codes: int, scales: int, steps: int
     scale = numba.carray(pointer((scales,)), (blocks, width // 64, 64), np.uint16)
     for row in range(count):
         known = 0 <= given[row] < rows
-        block, lane = divmod(given[row] * known, 64)
-        step = read(steps + 4 * (64 * block + lane)) if known else np.float32(np.nan)
+        if not (known and scales):
+            for k in range(width):
+                found[row, k] = read(codes + 4 * (given[row] * width + k)) if known else np.nan
+            continue
+        block, lane = divmod(given[row], 64)
+        step = read(steps + 4 * given[row])
         for group in range(width // 64):
             size = step * np.uint32(scale[block, group, lane] << 16).view(np.float32)
             for k in range(64 * group, 64 * group + 64):

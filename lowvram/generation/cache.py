@@ -98,6 +98,17 @@ class Layer(DynamicLayer):
         keys = self.stores[0]
         return min(keys.capacity, keys.sealed + keys.floats.shape[2]) - keys.count
 
+    def expect_ahead(self) -> None:
+        """The next token will have others after it, which are not yet counted."""
+        keys, values = self.stores
+        keys.ahead_at = values.ahead_at = keys.count + 1
+
+    @property
+    def is_written_ahead(self) -> bool:
+        """False once anything else has changed the layer."""
+        keys, values = self.stores
+        return keys.ahead_at == values.ahead_at == keys.count
+
     def end_token(self) -> None:
         for store in self.stores if self.stores[0].int8 else ():
             store.seal_waiting()

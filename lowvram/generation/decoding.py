@@ -13,8 +13,10 @@ from lowvram.generation.cache import Settings
 from lowvram.generation.guards import Room
 from lowvram.planning import speeds
 from lowvram.planning.cpu_rates import usual_rates
+from lowvram.planning.devices import Device
 from lowvram.planning.hardware import device_here
 from lowvram.planning.options import one_of
+from lowvram.replay.ahead import Ahead, Greedy
 from lowvram.replay.decoder import Decoder
 from lowvram.replay.drafting import Drafter
 from lowvram.replay.library import Library, has_hooks, stamp
@@ -91,9 +93,17 @@ class Decoding:
             return None
         if (library := self.library(model)) is None:
             return None
-        if chosen_mode() != "drafted" or len(prompt) > 1 or model.config.is_encoder_decoder:
+        if len(prompt) > 1 or model.config.is_encoder_decoder:
             return Decoder(library, None)
-        return Decoder(library, Drafter(prompt[0].tolist(), self._drafts, longest))
+        drafter = Drafter(prompt[0].tolist(), self._drafts, longest) if chosen_mode() == "drafted" else None
+        greedy = None if config.do_sample else self._greedy(config, longest)
+        return Decoder(library, Ahead(drafter, greedy) if drafter or greedy else None)
+
+    def _greedy(self, config: Any, longest: int) -> Greedy | None:
+        if self._plan.split or self._steps_in_a_run < 2:
+            return None
+        ends = frozenset(() if config._eos_token_tensor is None else config._eos_token_tensor.tolist())
+        return Greedy(self._steps_in_a_run, ends, self._room.footprint.vocabulary, longest)
 
     def for_prompt(self, model: Any, prompt: torch.Tensor, decoder: Decoder | None) -> Library | None:
         """Where the steps will be recorded anyway, or the prompt alone repays that. Earlier calls play no part."""
@@ -102,10 +112,17 @@ class Decoding:
         return decoder.library if decoder else self.library(model) if prompt.numel() >= REPLAY_FROM_TOKENS else None
 
     @cached_property
-    def _drafts(self) -> dict[int, Callable[[int], float]]:
+    def _devices(self) -> dict[str, Device]:
         cpu = usual_rates()  # not measured ones, so that a call gives the same before and after `lowvram bench`
-        devices = {use.device: device_here(use.device, use.tuned, cpu) for use in self._plan.devices}
-        return speeds.drafts(self._room.needs, self._room.places, devices)
+        return {use.device: device_here(use.device, use.tuned, cpu) for use in self._plan.devices}
+
+    @cached_property
+    def _drafts(self) -> dict[int, Callable[[int], float]]:
+        return speeds.drafts(self._room.needs, self._room.places, self._devices)
+
+    @cached_property
+    def _steps_in_a_run(self) -> int:
+        return speeds.steps_in_a_run(self._room.needs, self._room.places, self._devices)
 
     def fall_back(self, model: Any, reason: str) -> None:
         self.unsuited, sentence = reason, f"The model decodes through Python, which is slower, since {reason}."

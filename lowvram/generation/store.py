@@ -55,6 +55,7 @@ class Store:
     sealed: int = 0
     count: int = 0
     shared: bytes | None = None  # int64 [batch, batch]: leading tokens that two rows are known to have in common
+    ahead_at: int = 0  # while it is `count`, what a kernel wrote after the last token is still there
 
     @classmethod
     def empty(cls, shape: tuple[int, int, int, int], dtype: torch.dtype, int8: bool, device: torch.device) -> Self:
@@ -117,7 +118,8 @@ class Store:
         return values[:, :, tokens.start - first * BLOCK : tokens.stop - first * BLOCK]
 
     def truncate(self, count: int) -> None:
-        self.shared = self.shared if count == self.count else None
+        if count != self.count:
+            self.shared, self.ahead_at = None, 0
         if count < self.sealed:  # the block that is cut goes back to floats
             start = count // BLOCK * BLOCK
             kept = self.read(slice(None), slice(start, count), self.floats.device, torch.float32)

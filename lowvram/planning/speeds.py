@@ -18,6 +18,7 @@ LINK_BANDWIDTH = 10e9  # PCIe 3.0 x16
 EAGER_LAYER_SECONDS = 0.8e-3  # of Python, for one layer in one pass
 REPLAYED_LAYER_SECONDS, STEP_SECONDS = 40e-6, 0.7e-3  # of a layer's small kernels; of `generate`'s own loop
 NARROW_LAYER_SECONDS = 200e-6  # of those on the CPU in 16 bits, which torch runs
+RUN_SECONDS = 0.1  # that a stream may pause for
 COLD_SLOWDOWN = 1.5  # of all four, where the weights pass through the CPU's caches and push Python out
 CPU_SLOWDOWN = {"int8": 1.75, "int6": 1.1, "int5": 1.02, "mxfp4": 1.05, "int4": 1.0}  # of arithmetic
 FEW_ROWS, FEW_ROWS_SLOWDOWN = 20, 1.25  # below which the CPU kernels unpack the weights for every eight rows
@@ -97,6 +98,11 @@ def estimate(layout: Layout, devices: Mapping[str, Device]) -> tuple[float, floa
             prompt += _seconds(needs, unit, devices["cpu" if place in IN_RAM else place], rows)
         prompt += _from_disk(needs, unit, devices[place], rows) + _overhead(unit, place, EAGER_LAYER_SECONDS)
     return job.batch / _step(needs, layout.places, devices, job.batch, min(job.context, CACHED_TOKENS)), chunk / prompt
+
+
+def steps_in_a_run(needs: Needs, places: Mapping[Unit, str], devices: Mapping[str, Device]) -> int:
+    """How many greedy steps may follow each other before `generate` gets their tokens."""
+    return min(MOST_DRAFT_ROWS, int(RUN_SECONDS / _step(needs, places, devices, 1, CACHED_TOKENS)))
 
 
 def _relative(usual: tuple[float, float], drafted: tuple[float, float], tokens: int) -> float:

@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from lowvram.errors import warn
-from lowvram.generation.cache import cached_tokens, our_layers, settings_of
+from lowvram.generation.cache import cached_tokens, settings_of
 from lowvram.generation.prefill import can_chunk, chunk_of
-from lowvram.replay.drafting import Drafter
+from lowvram.replay.ahead import Ahead
 from lowvram.replay.learning import Learned, Step
 from lowvram.replay.library import Library
 from lowvram.replay.nodes import UnsuitedError
@@ -27,13 +25,10 @@ def as_step(model: Any, inputs: dict[str, Any], cache: Any) -> Step:
 
 
 class Decoder:
-    def __init__(self, library: Library, drafter: Drafter | None) -> None:
-        self.library, self.drafter = library, drafter
+    def __init__(self, library: Library, ahead: Ahead | None) -> None:
+        self.library, self._ahead = library, ahead
         self._usual: Learned | None = None
-        self._drafting: dict[int, Learned] = {}  # by rows
         self._padded = self._failed = False
-        self._ahead: list[tuple[int, Tensor]] = []  # drafted tokens that are in the cache's room, with their logits
-        self._length = 0  # of the cache, after the last step
 
     def step(self, model: Any, inputs: dict[str, Any], cache: Any) -> Any:
         """What the model's forward pass would return. After one UnsuitedError, which changes no cache, it is None."""
@@ -49,41 +44,12 @@ class Decoder:
             self.library = self.library if step.is_lasting else Library(None)
         step = step if self._padded else step._replace(mask=None)
         usual = self._usual = self._usual or self.library.find(model, step)
-        if step.rows > 1 or self._padded or not usual.program.rowwise:
-            self.drafter = None
-        logits = self._drafted(model, step, self.drafter) if self.drafter else None
-        if logits is None:
+        if self._ahead and step.rows == 1 and not self._padded and usual.program.rowwise:
+            logits = self._ahead.step(model, self.library, usual, step)
+        else:
             logits = self.library.run(usual, step, [cache])
         self._failed = False
         return usual.output(logits=logits, **{usual.cache_key: cache})
-
-    def _drafted(self, model: Any, step: Step, drafter: Drafter) -> Tensor | None:
-        """`generate` still chooses every token, one at a time. If it chooses a drafted one, its logits are at hand."""
-        token, layers, length = int(step.tokens["input_ids"]), our_layers(step.cache), cached_tokens(step.cache)
-        drafter.hear(token)
-        expected, self._length = self._length == length, length + 1
-        if self._ahead and self._ahead[0][0] == token and expected:
-            for layer in (layer for layer in layers if layer.stores):
-                layer.begin_token()
-                layer.end_token()
-            return self._ahead.pop(0)[1]
-        room = (layer.spare for layer in layers if layer.stores)
-        self._ahead, draft = [], drafter.draft(min(room, default=0)) if drafter.has_guess else []
-        if not draft:
-            return None
-        ids = step.tokens["input_ids"].new_tensor([token, *draft])[:, None]
-        ahead = torch.arange(len(ids), device=ids.device)[:, None]
-        tokens = {name: given + ahead * ("position" in name) for name, given in step.tokens.items()}
-        step = step._replace(tokens=tokens | {"input_ids": ids})
-        try:
-            self._drafting[len(ids)] = self._drafting.get(len(ids)) or self.library.find(model, step)
-        except UnsuitedError as error:
-            self.drafter = None
-            warn(f"No tokens are drafted from the prompt, since {error}.")
-            return None
-        first, *later = self.library.run(self._drafting[len(ids)], step, [step.cache], drafted=True).split(1)
-        self._ahead = list(zip(draft, later, strict=True))
-        return first
 
 
 class Reader:

@@ -98,6 +98,8 @@ LOOPS: dict[Any, Callable[..., list[Loop] | None]] = {
     aten.silu.default: _unary(kinds.SILU),
     aten.sigmoid.default: _unary(kinds.SIGMOID),
     aten.tanh.default: _unary(kinds.TANH),
+    aten.cos.default: _unary(kinds.COS),
+    aten.sin.default: _unary(kinds.SIN),
     aten.gelu.default: lambda out, a, approximate="none": [Loop(kinds.GELU, out, a)] if approximate == "tanh" else None,
     aten.neg.default: lambda out, a: [Loop(kinds.MULTIPLY, out, a, -1.0)],
     aten.pow.Tensor_Scalar: _power,
@@ -129,5 +131,5 @@ def as_row(kind: int, tensors: list[Tensor]) -> list[int] | None:
         kind,
         *(tensor.data_ptr() for tensor in tensors),
         *counts,
-        *(4 * step for steps in by_tensor for step in steps),
+        *(tensor.itemsize * step for tensor, steps in zip(tensors, by_tensor, strict=True) for step in steps),
     ]

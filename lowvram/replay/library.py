@@ -126,6 +126,6 @@ class Library:
         except Exception as error:  # a model's code can raise anything, and so can a driver's
             return f"recording it failed ({first_line(error)})"
 
-    def run(self, learned: Learned, step: Step, caches: Sequence[Any], drafted: bool = False) -> Tensor:
+    def run(self, learned: Learned, step: Step, caches: Sequence[Any], **how: Any) -> Tensor:
         with self._lock:
-            return learned.program.run(step.tokens, caches, step.mask, drafted)
+            return learned.program.run(step.tokens, caches, step.mask, **how)

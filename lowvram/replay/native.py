@@ -55,10 +55,8 @@ class Extents:
     """One device's table, which is brought up to date before each step."""
 
     def __init__(self, device: torch.device, layers: list[int], rows: int) -> None:
-        self._layers, self._table = (
-            layers,
-            torch.zeros(len(layers), rows, extents.LINE, dtype=torch.int64, device=device),
-        )
+        self._layers, self._windows = layers, list[int]()
+        self._table = torch.zeros(len(layers), rows, extents.LINE, dtype=torch.int64, device=device)
 
     def resized(self, rows: int) -> "Extents":
         return Extents(self._table.device, self._layers, rows)
@@ -81,12 +79,20 @@ class Extents:
         table = np.concatenate(tables, 1)
         if table.shape[1] < rows:  # spare rows repeat the last
             table = table[:, np.arange(rows).clip(max=table.shape[1] - 1)]
-        if drafted:
-            table[..., extents.COUNT] += np.arange(rows)
-            windows = np.array([[layer.window or 2**62] for layer in own])
-            table[..., extents.FIRST] = (table[..., extents.COUNT] - windows).clip(0)
-        self._table.copy_(torch.from_numpy(table))
+        self._windows = [layer.window or 2**62 for layer in own]
+        self._table.copy_(torch.from_numpy(self._moved(table, np.arange(rows)) if drafted else table))
         return seen
+
+    def _moved(self, table: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        """Each line goes on by so many tokens, which lie in the cache's room."""
+        table[..., extents.COUNT] += tokens
+        table[..., extents.FIRST] = (table[..., extents.COUNT] - np.array(self._windows)[:, None]).clip(0)
+        return table
+
+    def onward(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
+        """For one row in RAM: the table itself, and what it holds in this step and each of those that follow."""
+        table = self._table.numpy()
+        return table, self._moved(table[None].repeat(steps, 0), np.arange(steps)[:, None, None])
 
     def end(self, caches: list[list[Layer]]) -> None:
         for layers in caches:

@@ -34,14 +34,15 @@ def _is_plain(tensor: Tensor, dtype: torch.dtype) -> bool:
 
 
 def _look_up(out: Tensor, table: Tensor, ids: Tensor) -> list[int] | None:
-    """In an embedding that is tied to the head, and so is int8."""
-    if not isinstance(table, PackedTensor) or table.transposed or not _is_plain(ids, torch.int64):
+    """In an embedding of float32, or in one that is tied to the head and so is int8."""
+    if _is_plain(table, torch.float32):
+        addresses = [table.data_ptr(), 0, 0]
+    elif isinstance(table, PackedTensor) and table.packed.bits == 8 and not (table.transposed or table.packed.k % 64):
+        addresses = [part.data_ptr() for part in table.packed.tensors]
+    else:
         return None
-    packed = table.packed
-    if packed.bits != 8 or packed.k % 64 or not _is_plain(out, torch.float32):
-        return None
-    addresses = [part.data_ptr() for part in packed.tensors]
-    return [kinds.LOOK_UP, out.data_ptr(), ids.data_ptr(), ids.numel(), *addresses, packed.n, packed.k]
+    plain = _is_plain(ids, torch.int64) and _is_plain(out, torch.float32)
+    return [kinds.LOOK_UP, out.data_ptr(), ids.data_ptr(), ids.numel(), *addresses, *table.shape] if plain else None
 
 
 def _top(
@@ -108,6 +109,8 @@ class OnCpu(Lowering):
             rows = [_look_up(results[0], *args[:2])]
         elif operation is aten.topk.default:
             rows = [_top(*results, *args)]
+        elif operation is aten._to_copy.default and (args[0].dtype, results[0].dtype) == (torch.int64, torch.float32):
+            rows = self._rows(Loop(kinds.FROM_INT64, results[0], args[0]))
         elif operation in LOOPS:
             tensors = (leaf for leaf in n.leaves((args, results)) if isinstance(leaf, Tensor))
             if all(one.dtype == torch.float32 and type(one) in _PLAIN for one in tensors):

@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,6 +27,13 @@ from lowvram.weights.packed import padded
 class Arenas(dict[torch.device, Tensor]):
     def __init__(self) -> None:
         self.graphs: Graphs = {}
+
+
+class Onward(NamedTuple):
+    """How far a sequence goes on by its likeliest tokens."""
+
+    steps: int  # the most, with the first
+    goes_on: Callable[[int], bool]  # hears each step's likeliest token
 
 
 def _lay_out(recording: n.Recording) -> tuple[dict[int, int], dict[torch.device, int]]:
@@ -146,6 +154,8 @@ class Program:
             ((device, lowering),) = lowerings.items()
             starts = {buffer: arenas[device].data_ptr() + offset for buffer, offset in offsets.items()}
             self.stretchy = lowering.stretchy(recording, lowered, starts) if native else None
+        on_cpu = set(lowerings) == set(self._extents) == {torch.device("cpu")}
+        self.runs_on = on_cpu and self.rows == 1 and self.rowwise and self._logits.dtype == torch.float32
         self._lowerings = lowerings  # tables and graphs hold only addresses
         for one in lowerings.values():
             one.stores = []
@@ -164,10 +174,39 @@ class Program:
                 self._stretch = Stretch(stretchy, rows, range(stretchy.steps), extents.resized(rows))
         return self._stretch
 
-    def run(self, inputs: dict[str, Any], caches: Sequence[Any], mask: Tensor | None, drafted: bool = False) -> Tensor:
+    def _run_on(self, inputs: dict[str, Tensor], onward: Onward) -> Tensor:
+        """The weights have pushed Python out of the CPU's caches, so each line here costs several times as much."""
+        last, ids = self._logits.numpy()[0], self._inputs["input_ids"].numpy()
+        others = [  # a step uses the room of its inputs again
+            (buffer.numpy(), inputs[name].numpy(), "position" in name)
+            for name, buffer in self._inputs.items()
+            if name != "input_ids"
+        ]
+        (extents,), logits = self._extents.values(), np.empty((onward.steps, *last.shape), np.float32)
+        table, tables = extents.onward(onward.steps)
+        for made in range(1, onward.steps + 1):
+            logits[made - 1] = last
+            if not onward.goes_on(token := int(last.argmax())) or made == onward.steps:
+                break
+            ids[...], table[...] = token, tables[made]
+            for buffer, first, is_position in others:
+                buffer[...] = first + made * is_position
+            for call in self.calls:
+                call()
+        return torch.from_numpy(logits[:made])
+
+    def run(
+        self,
+        inputs: dict[str, Any],
+        caches: Sequence[Any],
+        mask: Tensor | None,
+        drafted: bool = False,
+        onward: Onward | None = None,
+    ) -> Tensor:
         """Adds a token to each sequence, and returns the logits of all rows. `mask` is None without padding.
 
         `drafted`: the rows are one sequence's next tokens. All are written to its cache, and the first is counted.
+        `onward`, if it `runs_on`: further steps are written likewise, and their logits are further rows.
         """
         moment, layers = self._moment, [decoder_cache(cache).layers for cache in caches]
         if self.stretchy and (rows := max(given.shape[-2] for given in inputs.values())) > 1:
@@ -188,10 +227,11 @@ class Program:
             for call in self.calls:
                 call()
             del masks
+            logits = self._run_on(inputs, onward) if onward else self._logits.clone()
         finally:
             moment.layers, moment.made = [], {}
         for (_, after), state in zip(self._states, states, strict=True):
             state.copy_(after)
         for extents in self._extents.values():
             extents.end(layers)
-        return self._logits.clone()
+        return logits

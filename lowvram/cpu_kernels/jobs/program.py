@@ -9,7 +9,8 @@ three arguments moves from one token to the next; or, as a negative number, from
 
 COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, RSQRT, SIGMOID, SILU, TANH, GELU, EXP = range(11)
 DOT, MAXIMUM = 11, 12  # of the innermost loop
-LOOK_UP, TOP, CALL, APPEND = range(13, 17)
+COS, SIN, FROM_INT64 = range(13, 16)  # a number at a time, for the few that a rotation needs
+LOOK_UP, TOP, CALL, APPEND = range(16, 20)
 LOOPS, PITCHES, ROW = 4, 20, 23
 
 POOL, WORKER, THREADS, TOKENS, TABLE, COUNT = range(6)
