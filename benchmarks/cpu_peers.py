@@ -18,7 +18,6 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from itertools import pairwise
 from unittest import mock
 
 import psutil
@@ -78,16 +77,19 @@ class LowVram(Transformers):
         def timed(call) -> None:
             began = time.perf_counter()
             call()
-            inside[-1] += time.perf_counter() - began
+            inside.append(time.perf_counter() - began)
 
-        def clocked(program, *given):
-            inside.append(0.0)
+        def clocked(program, *given, **how):
             with mock.patch.object(program, "calls", [partial(timed, call) for call in program.calls]):
-                return run(program, *given)
+                return run(program, *given, **how)
+
+        def outside() -> float:
+            inside.clear()
+            times = self.token_times(prompt(DECODE_PROMPT_TOKENS), 65)
+            return (times[-1] - times[0] - sum(inside)) / 64
 
         with mock.patch.object(Program, "run", clocked):
-            times = self.token_times(prompt(DECODE_PROMPT_TOKENS), 65)
-        return statistics.median(b - a - kernels for (a, b), kernels in zip(pairwise(times), inside[-64:], strict=True))
+            return statistics.median(outside() for _ in range(3))
 
     def remarks(self, prefill: float, decode: float, reads: list[float], rates: list) -> list[str]:
         from lowvram.benching import estimates
