@@ -42,23 +42,26 @@ from lowvram.cpu_kernels.lanes import exp, fold, inlined, load, prefetch, read, 
 from lowvram.generation.extents import CODE_ROWS, COUNT, FIRST, FLOAT_ROWS, KEYS, LINE, SEALED, SEEN, VALUES
 
 BLOCK, SPAN = 64, 256  # tokens
+_SCORE_BYTES = 4 * (BLOCK + WIDTH)  # of a row
 _LOWEST = np.float32(-1e30)
 
 
 def _passes(widen: Any, size: int) -> tuple[Any, Any]:
-    """The two passes over a block, for elements of one type."""
+    """The two passes over a block, for elements of one type. Each of `rows` asks for its share of what is read next."""
 
     @inlined
-    def score(q: int, keys: int, width: int, count: int, scores: int, upcoming: int) -> None:
+    def score(q: int, keys: int, width: int, count: int, scores: int, upcoming: int, rows: int) -> None:
         """Four tokens at a time, so that they share the adding up of lanes. It writes past the last."""
         stride, last = width * size, keys + (count - 1) * width * size
+        lines = -(-stride // (16 * rows))
         for token in range(0, count, 4):
             a = b = c = d = splat(0.0)
             at = keys + token * stride
             second, third, fourth = min(at + stride, last), min(at + 2 * stride, last), min(at + 3 * stride, last)
+            for _ in range(lines):
+                prefetch(upcoming)
+                upcoming += 64
             for channel in range(0, width, WIDTH):
-                for line in range(size if upcoming else 0):
-                    prefetch(upcoming + token * stride + 4 * channel * size + 64 * line)
                 x, offset = load(q + 4 * channel), channel * size
                 a, b = a + x * widen(at + offset), b + x * widen(second + offset)
                 c, d = c + x * widen(third + offset), d + x * widen(fourth + offset)
@@ -67,15 +70,18 @@ def _passes(widen: Any, size: int) -> tuple[Any, Any]:
             store(scores + 4 * token, fold(a, a))
 
     @inlined
-    def mix(weights: int, values: int, width: int, count: int, sums: int, upcoming: int) -> None:
+    def mix(weights: int, values: int, width: int, count: int, sums: int, upcoming: int, rows: int) -> None:
         """Four vectors of channels at a time. Past the width, the last is done again."""
-        last = width - WIDTH
+        last, pace = width - WIDTH, 4 * WIDTH * size // rows
         for first in range(0, width, 4 * WIDTH):
             a = b = c = d = splat(0.0)
             second, third, fourth = min(first + WIDTH, last), min(first + 2 * WIDTH, last), min(first + 3 * WIDTH, last)
             for token in range(count):
-                for line in range(size if upcoming else 0):
-                    prefetch(upcoming + (first * BLOCK + token * 4 * WIDTH) * size + 64 * line)
+                prefetch(upcoming)
+                if pace > 64:
+                    for line in range(64, pace, 64):
+                        prefetch(upcoming + line)
+                upcoming += pace
                 at, weight = values + token * width * size, splat(read(weights + 4 * token))
                 a, b = a + widen(at + first * size) * weight, b + widen(at + second * size) * weight
                 c, d = c + widen(at + third * size) * weight, d + widen(at + fourth * size) * weight
@@ -114,29 +120,33 @@ def find(job: Any, line: Any, store: int, width: int, head: int, token: int) -> 
 
 
 @inlined
-def _block(
-    job: Any, line: Any, head: int, row: int, start: int, count: int, part: int, scratch: int, later: int
+def _kind(job: Any, ranges: int) -> tuple[int, int]:
+    """Of a block, and the bytes of its elements."""
+    return (INT8, 1) if ranges else (job[KIND], 4 if job[KIND] == FLOAT32 else 2)
+
+
+@inlined
+def _weigh(
+    job: Any, line: Any, head: int, row: int, start: int, count: int, part: int, scores: int, spare: int
 ) -> None:
-    """Folds `count` tokens of one block into a row's running part. The keys at `later` are read next."""
+    """A row's weights for `count` tokens of one block, then their total, then the factor for all earlier ones."""
     numbers, key_width, value_width = job.view(np.float64), job[KEY_WIDTH], job[VALUE_WIDTH]
     keys, key_ranges = find(job, line, KEYS, key_width, head % job[KV_HEADS], start)
-    values, value_ranges = find(job, line, VALUES, value_width, head % job[KV_HEADS], start)
-    kind = INT8 if key_ranges else job[KIND]
-    q = job[QUERY] + (head * job[GROUP] * job[QUERIES] + row) * key_width * 4
-    scores, spare, shift = scratch, scratch + 4 * (BLOCK + WIDTH), splat(0.0)
-    ahead = values if row == 0 else 0  # the first row brings the block into the cache, for the others
+    values = find(job, line, VALUES, value_width, head % job[KV_HEADS], start)[0]
+    (kind, size), rows, shift = _kind(job, key_ranges), job[GROUP] * job[QUERIES], splat(0.0)
+    q, ahead = job[QUERY] + (head * rows + row) * key_width * 4, values + row * count * value_width * size // rows
     if kind == INT8:  # q . (centre + scale * code) = q . centre + (q * scale) . code
         for channel in range(0, key_width, WIDTH):
             x = load(q + 4 * channel)
             shift += x * lanes.load_bfloat16(key_ranges + 2 * channel)
             store(spare + 4 * channel, x * lanes.load_bfloat16(key_ranges + 2 * (key_width + channel)))
-        _score8(spare, keys, key_width, count, scores, ahead)
+        _score8(spare, keys, key_width, count, scores, ahead, rows)
     elif kind == FLOAT16:
-        _score16(q, keys, key_width, count, scores, ahead)
+        _score16(q, keys, key_width, count, scores, ahead, rows)
     elif kind == BFLOAT16:
-        _score_b16(q, keys, key_width, count, scores, ahead)
+        _score_b16(q, keys, key_width, count, scores, ahead, rows)
     else:
-        _score32(q, keys, key_width, count, scores, ahead)
+        _score32(q, keys, key_width, count, scores, ahead, rows)
 
     for at in range(scores, scores + 4 * BLOCK, 4 * WIDTH):
         x = (load(at) + total(shift)) * numbers[SCALE]
@@ -157,16 +167,27 @@ def _block(
     weight, fade = total(weights), _exp(read(state) - top)
     write(state, top)
     write(state + 4, read(state + 4) * fade + weight)
+    write(scores + 4 * BLOCK, weight)
+    write(scores + 4 * BLOCK + 4, fade)
 
-    ahead = later if row == 0 else 0
+
+@inlined
+def _add(
+    job: Any, line: Any, head: int, row: int, start: int, count: int, part: int, scores: int, spare: int, later: int
+) -> None:
+    """Folds those tokens' values into the row's running part. The keys at `later` are read next."""
+    value_width, weight, fade = job[VALUE_WIDTH], read(scores + 4 * BLOCK), read(scores + 4 * BLOCK + 4)
+    values, value_ranges = find(job, line, VALUES, value_width, head % job[KV_HEADS], start)
+    (kind, size), rows = _kind(job, value_ranges), job[GROUP] * job[QUERIES]
+    ahead = later + row * BLOCK * job[KEY_WIDTH] * size // rows
     if kind == INT8:
-        _mix8(scores, values, value_width, count, spare, ahead)
+        _mix8(scores, values, value_width, count, spare, ahead, rows)
     elif kind == FLOAT16:
-        _mix16(scores, values, value_width, count, spare, ahead)
+        _mix16(scores, values, value_width, count, spare, ahead, rows)
     elif kind == BFLOAT16:
-        _mix_b16(scores, values, value_width, count, spare, ahead)
+        _mix_b16(scores, values, value_width, count, spare, ahead, rows)
     else:
-        _mix32(scores, values, value_width, count, spare, ahead)
+        _mix32(scores, values, value_width, count, spare, ahead, rows)
     for channel in range(0, value_width, WIDTH):
         x = load(spare + 4 * channel)
         if kind == INT8:
@@ -183,11 +204,18 @@ def _task(job: Any, task: int) -> tuple[int, int, Any, int]:
     return sequence * job[KV_HEADS] + place // job[SPANS], span, line, (line[FIRST] // SPAN + span) * SPAN
 
 
+@inlined
+def _scratch_bytes(job: Any) -> int:
+    """Of a thread."""
+    return job[GROUP] * job[QUERIES] * _SCORE_BYTES + 4 * (job[KEY_WIDTH] + job[VALUE_WIDTH])
+
+
 def work(thread: int, _end: int, address: int) -> None:
     job = numba.carray(pointer((address,)), FIELDS, np.int64)
     rows, part_bytes = job[GROUP] * job[QUERIES], 4 * (job[VALUE_WIDTH] + WIDTH)
     tasks = job[BATCH] * job[KV_HEADS] * job[SPANS]
-    scratch = job[PARTS] + tasks * rows * part_bytes + thread * 4 * (BLOCK + WIDTH + job[KEY_WIDTH] + job[VALUE_WIDTH])
+    scores = job[PARTS] + tasks * rows * part_bytes + thread * _scratch_bytes(job)
+    spare = scores + rows * _SCORE_BYTES
     following = fetch_add((address + 8 * NEXT_TASK, 1))
     while following < tasks:
         task, early = following, following + 2 * job[THREADS] < tasks
@@ -204,8 +232,21 @@ def work(thread: int, _end: int, address: int) -> None:
             if block + BLOCK >= end:
                 where = _task(job, min(following, tasks - 1))
             later = find(job, where[2], KEYS, job[KEY_WIDTH], where[0] % job[KV_HEADS], where[3])[0]
+            for row in range(rows if count > 0 else 0):  # all of them, while the keys are in the nearest cache
+                _weigh(job, line, head, row, start, count, parts + row * part_bytes, scores + row * _SCORE_BYTES, spare)
             for row in range(rows if count > 0 else 0):
-                _block(job, line, head, row, start, count, parts + row * part_bytes, scratch, later)
+                _add(
+                    job,
+                    line,
+                    head,
+                    row,
+                    start,
+                    count,
+                    parts + row * part_bytes,
+                    scores + row * _SCORE_BYTES,
+                    spare,
+                    later,
+                )
         if not early:
             following = fetch_add((address + 8 * NEXT_TASK, 1))
 
@@ -217,11 +258,11 @@ def run(address: int) -> int:
     for line in extents_of(job):
         spans = max(spans, (line[COUNT] - 1) // SPAN - line[FIRST] // SPAN + 1)
     job[SPANS] = spans
-    floats = heads * spans * rows * (width + WIDTH) + job[THREADS] * (BLOCK + WIDTH + job[KEY_WIDTH] + width)
-    job[PARTS], job[NEXT_TASK] = allocate((4 * floats,)), 0
+    size = 4 * heads * spans * rows * (width + WIDTH) + job[THREADS] * _scratch_bytes(job)
+    job[PARTS], job[NEXT_TASK] = allocate((size,)), 0
     if not job[PARTS]:
         return NO_MEMORY
-    clear((job[PARTS], 4 * floats))
+    clear((job[PARTS], size))
     parallel_for((job[POOL], min(job[THREADS], heads * spans), job[WORKER], address))
 
     stride = 4 * rows * (width + WIDTH)

@@ -20,7 +20,7 @@ def test_a_config_alone_is_timed_with_random_weights(saved, tmp_path, monkeypatc
     config = json.loads((saved(name) / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | ({"pad_token_id": None} if name == "mixtral" else {})))
     rows, run = set(), Program.run
-    monkeypatch.setattr(Program, "run", lambda program, *given: rows.add(program.rows) or run(program, *given))
+    monkeypatch.setattr(Program, "run", lambda one, *given, **how: rows.add(one.rows) or run(one, *given, **how))
     found = benching.bench(str(tmp_path), 40, 30, 1, precision="int4", random_weights=True)
     figures = json.loads(json.dumps(found.to_dict()))
     assert figures["prefill_tokens_per_second"] == pytest.approx(40 / figures["first_token_seconds"])

@@ -40,6 +40,8 @@ CASES = {
     "a number a row": lambda x: (aten.add.Tensor, x, x[..., :1]),
     "interleaved": lambda x: (aten.stack.default, (x[0], x[1]), -1),
     "biased router": lambda x: (aten.addmm.default, x[1, 0, :2], x[0], x[1, :2].T),
+    "cosine": lambda x: (aten.cos.default, 1e5 * x),
+    "sine": lambda x: (aten.sin.default, 1e5 * x.mT),
     "silu": lambda x: (aten.silu.default, x),
 }
 
@@ -75,8 +77,14 @@ def test_the_top_of_nan_and_of_ties_are_still_places_in_the_row():
     assert indices.sort().values.tolist() == [[1, 2, 3], [0, 1, 2]]
 
 
-def test_a_tied_embedding_is_looked_up_and_a_row_that_is_not_there_shows():
-    table = PackedTensor(pack(torch.randn(100, 192), INT8), torch.float32)
+def test_positions_become_floats():
+    positions = torch.tensor([[0, 7, -1], [2**24 + 1, 2**40, 5]]).T
+    torch.testing.assert_close(*in_table(aten._to_copy.default, positions, like=positions.float()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_embedding_is_looked_up_and_a_row_that_is_not_there_shows(tied):
+    table = PackedTensor(pack(torch.randn(100, 192), INT8), torch.float32) if tied else torch.randn(100, 192)
     torch.testing.assert_close(*in_table(aten.embedding.default, table, torch.tensor([[0], [63], [99]])))
     (found,), _ = in_table(aten.embedding.default, table, torch.tensor([100, -1]), like=torch.zeros(2, 192))
     assert found.isnan().all()
@@ -93,7 +101,7 @@ def test_products_of_one_input_share_a_job_and_a_router_stays_in_the_table(tmp_p
     monkeypatch.setattr(OnCpu, "by_torch", lambda _, node, f=OnCpu.by_torch: by_torch.add(node.operation) or f(node))
     assert errors(lowvram.load(tmp_path, precision="int8"), prompt(2))[-4] < 5e-4
     assert parts == {1, 3}
-    assert not by_torch & {aten.embedding.default, aten.topk.default, aten.mm.default, aten._softmax.default}
+    assert not by_torch
 
 
 @pytest.mark.parametrize(

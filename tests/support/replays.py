@@ -30,10 +30,14 @@ def prompt(batch, length=40, device="cpu"):
 def counted(mode="replayed"):
     """The rows of each step that is replayed, the rehearsals left out."""
     seen, run = [], library.Library.run
+
+    def counting(self, learned, step, *given, **how):
+        logits = run(self, learned, step, *given, **how)
+        seen.extend([step.rows] * (len(logits) if how.get("onward") else 1))
+        return logits
+
     with (
-        mock.patch.object(
-            library.Library, "run", lambda *given, **how: seen.append(given[2].rows) or run(*given, **how)
-        ),
+        mock.patch.object(library.Library, "run", counting),
         mock.patch.object(decoding, "REPLAY_FROM_STEPS", 2),
         mock.patch.dict(os.environ, LOWVRAM_DECODING=mode),
     ):
