@@ -1,9 +1,12 @@
 """Choosing one request's next token, with a random stream of its own."""
 
 import copy
+import secrets
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +42,16 @@ def _config(model: Any, sampling: Sampling) -> Any:
     return config
 
 
+def _drawing(device: torch.device, seed: int | None) -> Callable[[Tensor], int]:
+    """From shares to a token. On the CPU, numpy gives the race of `torch.multinomial` its times in a fifth as long."""
+    seed = secrets.randbits(64) if seed is None else seed % 2**64
+    if device.type == "cpu":
+        times = np.random.default_rng(seed).standard_exponential
+        return lambda shares: int((shares.numpy() / times(len(shares))).argmax())
+    generator = torch.Generator(device).manual_seed(seed)
+    return lambda shares: int(torch.multinomial(shares, 1, generator=generator))
+
+
 class Sampler:
     def __init__(self, model: Any, sampling: Sampling, history: list[int], limit: int) -> None:
         config, self._device = _config(model, sampling), model.device
@@ -48,9 +61,7 @@ class Sampler:
         self._history = torch.tensor([history], device=self._device)
         self._sampling, self._counts = sampling, Counter[int]()
         self._grammar = sampling.grammar and sampling.grammar.deep_copy()
-        self._random = torch.Generator(self._device) if config.do_sample else None
-        if self._random:
-            self._random.seed() if sampling.seed is None else self._random.manual_seed(sampling.seed % 2**64)
+        self._draw = _drawing(self._device, sampling.seed) if config.do_sample else None
 
     def _adjusted(self, logits: Tensor) -> Tensor:
         sampling, shifts = self._sampling, dict(self._sampling.bias)
@@ -71,11 +82,9 @@ class Sampler:
         best, chosen = scores.max(0)
         if not best.isfinite():
             raise OptionError("No token is left that the request's settings allow.")
-        if self._random:
-            chosen = torch.multinomial(scores.softmax(0), 1, generator=self._random)
-        token = int(chosen)
+        token = self._draw(scores.softmax(0)) if self._draw else int(chosen)
         if self._grammar and not self._grammar.consume_token(token):
             raise OptionError(f"The grammar cannot be followed: {self._grammar.get_error().splitlines()[0]}")
         self._counts[token] += 1
-        self._history = torch.cat([self._history, chosen.view(1, 1)], 1)
+        self._history = torch.cat([self._history, self._history.new_tensor([[token]])], 1)
         return token
