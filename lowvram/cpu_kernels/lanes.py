@@ -90,11 +90,6 @@ prefetch = _operation(types.void(_ADDRESS), lambda v, at: v.prefetch(at, 0, "onc
 splat = _operation(_LANES(_FLOAT), lambda v, x: v.splat(x, WIDTH))
 
 
-def _pick(comparison: str) -> Callable[..., ir.Value]:
-    """The second is returned if either is NaN, as x86 does it in one instruction."""
-    return lambda v, a, b: v.builder.select(v.builder.fcmp_ordered(comparison, a, b), a, b)
-
-
 def _folded(combine: Callable[..., ir.Value]) -> Any:
     def emit(v: Vectors, x: ir.Value) -> ir.Value:
         while (half := x.type.count // 2) > 0:
@@ -104,7 +99,7 @@ def _folded(combine: Callable[..., ir.Value]) -> Any:
     return _operation(_FLOAT(_LANES), emit)
 
 
-maximum, minimum = (_operation(_LANES(_LANES, _LANES), _pick(comparison)) for comparison in "><")
+maximum = _operation(_LANES(_LANES, _LANES), Vectors.larger)
 where_less = _operation(
     _LANES(*[_LANES] * 4), lambda v, a, b, yes, no: v.builder.select(v.builder.fcmp_ordered("<", a, b), yes, no)
 )
@@ -112,7 +107,7 @@ nearest, sqrt, magnitude = (
     _operation(_LANES(_LANES), lambda v, x, name=name: v.call(f"llvm.{name}.v{WIDTH}f32", _FLOATS, x))
     for name in ("rint", "sqrt", "fabs")
 )
-total, peak = _folded(lambda v, a, b: v.builder.fadd(a, b)), _folded(_pick(">"))
+total, peak = _folded(lambda v, a, b: v.builder.fadd(a, b)), _folded(Vectors.larger)
 any_above = _operation(
     types.boolean(_LANES, _LANES),
     lambda v, a, b: v.call(f"llvm.vector.reduce.or.v{WIDTH}i1", ir.IntType(1), v.builder.fcmp_ordered(">", a, b)),
@@ -184,6 +179,12 @@ def _power_of_two(v: Vectors, rounded: ir.Value) -> ir.Value:
 
 
 _two_to_the = _operation(_LANES(_LANES), _power_of_two)
+
+
+@inlined
+def minimum(a: Lanes, b: Lanes) -> Lanes:
+    """As `maximum`, it gives the second if either is NaN."""
+    return where_less(a, b, a, b)
 
 
 @inlined

@@ -94,7 +94,7 @@ class Rotated(Tile):
         """s and m, as floats."""
         v = self.v
         entries = self._entries(Strip(None, v.advance(scales, group, ENTRIES), None, [], {}), 0, channel)
-        s, m = v.mask(entries, 255), v.right(v.left(entries, 16), 24)
+        s, m = v.split_entries(entries)
         return v.builder.sitofp(s, v.floats), v.builder.sitofp(m, v.floats)
 
     def _in_both_halves(self, x: ir.Value, factor: ir.Value) -> ir.Value:

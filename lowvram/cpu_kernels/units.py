@@ -25,9 +25,9 @@ class Units(NamedTuple):
         """In the low 16 bits of each lane."""
         v, b = self.v, self.v.builder
         per_a, per_b = v.load(self.address, 4 * channel, v.ints), v.load(self.address, WORDS + 4 * channel, v.floats)
-        m = b.sitofp(v.right(v.left(entries, 16), 24), v.floats)
-        centre = b.bitcast(v.fma(m, per_b, constant(v.floats, ROUNDER)), v.ints)
-        return v.add_short_products(None, v.mask(entries, 255), per_a), centre
+        s, m = v.split_entries(entries)
+        centre = b.bitcast(v.fma(b.sitofp(m, v.floats), per_b, constant(v.floats, ROUNDER)), v.ints)
+        return v.add_short_products(None, s, per_a), centre
 
     def paired(self, entries: ir.Value, channel: int) -> ir.Value:
         """Both at once, from the address of the entries. Each byte is times 128, and each count of units times 256."""

@@ -44,8 +44,8 @@ class Unpacking(Tile):
                     [one for index in range(4) for one in self._codes(at, group, index, 0)],
                     2 ** (self.bits - 1),
                 )
-                scale = b.fmul(a, b.sitofp(v.mask(entries, 255), v.floats))
-                centre = b.fmul(v.load(steps, WORDS, v.floats), b.sitofp(v.right(v.left(entries, 16), 24), v.floats))
+                s, m = (b.sitofp(half, v.floats) for half in v.split_entries(entries))
+                scale, centre = b.fmul(a, s), b.fmul(v.load(steps, WORDS, v.floats), m)
             for word, byte in product(words, range(4)):
                 code = b.sub(v.right(v.left(word, 24 - 8 * byte), 24), constant(v.ints, middle))
                 yield v.fma(b.sitofp(code, v.floats), scale, centre)

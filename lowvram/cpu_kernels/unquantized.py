@@ -9,8 +9,7 @@ from lowvram.cpu_kernels.compiled import compiled
 from lowvram.cpu_kernels.jobs import WIDTH
 from lowvram.cpu_kernels.target import has_float16
 from lowvram.cpu_kernels.threads import pool, thread_count
-
-MOST_ROWS = 8  # beyond which torch is as quick
+from lowvram.weights.constants import MOST_UNQUANTIZED_ROWS
 
 
 def suits(weights: Tensor, out: Tensor, bias: Tensor | None) -> bool:
@@ -18,7 +17,11 @@ def suits(weights: Tensor, out: Tensor, bias: Tensor | None) -> bool:
     tensors = (weights, out) if bias is None else (weights, out, bias)
     plain = all(tensor.is_contiguous() and tensor.dtype == out.dtype for tensor in tensors)
     known = out.dtype in KINDS and (out.dtype != torch.float16 or has_float16())
-    fits = 0 < len(out) <= MOST_ROWS and not weights.shape[1] % WIDTH and (bias is None or bias.shape == out.shape[1:])
+    fits = (
+        0 < len(out) <= MOST_UNQUANTIZED_ROWS
+        and not weights.shape[1] % WIDTH
+        and (bias is None or bias.shape == out.shape[1:])
+    )
     return plain and known and fits
 
 

@@ -114,7 +114,12 @@ class Vectors:
         """Each lane's two halves, from the low 16 bits of these."""
         return self.builder.or_(self.mask(low, 0xFFFF), self.left(high, 16))
 
+    def split_entries(self, entries: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """Scales s and signed centres m, from the low 16 bits of each lane."""
+        return self.mask(entries, 255), self.right(self.left(entries, 16), 24)
+
     def larger(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        """The second if either is NaN, as x86 does it in one instruction."""
         compare = self.builder.fcmp_ordered if a.type.element == F32 else self.builder.icmp_signed
         return self.builder.select(compare(">", a, b), a, b)
 

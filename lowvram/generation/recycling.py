@@ -12,20 +12,14 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 import torch
 
-from lowvram.weights.pages import mapped
+from lowvram.weights.pages import libc, mapped
 
 _idle = deque[mmap.mmap]()
 _owners = weakref.WeakSet[object]()
-
-
-@cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
 
 
 def recycle_for(owner: object) -> None:
@@ -45,7 +39,7 @@ def _wipe(pages: mmap.mmap) -> None:
     """Else a saved cache would hold another conversation past its end. A freed page that is not in RAM is zeros."""
     rows = np.frombuffer(pages, np.uint8).reshape(-1, mmap.PAGESIZE)
     in_ram = np.ones(len(rows), np.uint8)  # which they stay if the call fails
-    _libc().mincore(rows.ctypes, ctypes.c_size_t(rows.nbytes), in_ram.ctypes)
+    libc().mincore(rows.ctypes, ctypes.c_size_t(rows.nbytes), in_ram.ctypes)
     rows[in_ram % 2 == 1] = 0
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import platform
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from lowvram.cache import cache_folder, cache_key, read_checked, write_checked
 from lowvram.limits import cpu_quota
 
 # For one core. VNNI's were timed on Zen 4, and AVX2's on the same CPU; the portable one is an estimate.
-CORE_BANDWIDTH, MOST_BANDWIDTH = 18e9, 50e9
+CORE_BANDWIDTH, MOST_BANDWIDTH = 16e9, 50e9
 CORE_OPERATIONS = {"AVX-512 VNNI": 350e9, "AVX2": 240e9, "portable": 30e9}
 
 _OTHERWISE = "plans estimate speeds from usual rates"
@@ -49,7 +50,11 @@ def usual_rates() -> CpuRates:
 
 def _file() -> Path:
     """Several machines may share a home folder."""
-    return cache_folder() / "rates" / cache_key(Path(__file__).parents[1] / "cpu_kernels", platform.node(), cpu_label())
+    kernels, chosen = (
+        Path(__file__).parents[1] / "cpu_kernels",
+        map(os.environ.get, ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES")),
+    )
+    return cache_folder() / "rates" / cache_key(kernels, *chosen, platform.node(), cpu_label())
 
 
 def known_rates() -> CpuRates:

@@ -9,6 +9,7 @@ from lowvram.planning.footprint import Kind, Unit
 from lowvram.planning.memory import IN_RAM, MOST_DRAFT_ROWS, Needs, streamable
 from lowvram.planning.search import Layout
 from lowvram.planning.sizes import Job
+from lowvram.weights.constants import MOST_UNQUANTIZED_ROWS
 
 CACHED_TOKENS, PROMPT_TOKENS = 256, 512  # what the two figures are for
 
@@ -37,7 +38,7 @@ def _seconds(needs: Needs, unit: Unit, device: Device, tokens: int) -> float:
     storage, on_cpu = needs.storage, device.name == "cpu"
     dtype = str(storage.dtype_of(unit, on_cpu and needs.split)).removeprefix("torch.")
     if on_cpu:  # our kernel for a few rows widens the weights
-        slowest = getattr(device, f"{dtype if tokens > MOST_DRAFT_ROWS else 'float32'}_flops")
+        slowest = getattr(device, f"{dtype if tokens > MOST_UNQUANTIZED_ROWS else 'float32'}_flops")
     else:
         slowest = device.float32_flops if dtype == "float32" else device.flops
     arithmetic = 0.0

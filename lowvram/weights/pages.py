@@ -18,6 +18,11 @@ import torch
 OWN_MAPPING_FROM, TRAINING_DRIFT = 2**16, 2**29  # bytes
 
 
+@cache
+def libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def mapped(size: int, huge: bool) -> mmap.mmap:
     """Linux only."""
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
@@ -54,7 +59,7 @@ def allocate_on_disk(shape: Sequence[int], dtype: torch.dtype, folder: Path) -> 
 
 def release_freed_memory() -> None:
     """Hands the holes in malloc's heap back to the system. Only glibc keeps them, and only it has this call."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+    if sys.platform == "linux" and (trim := getattr(libc(), "malloc_trim", None)):
         trim(0)
 
 
