@@ -82,6 +82,8 @@ def _check(status: int, *_: Any) -> None:
         raise MemoryError("There is no memory left for a CPU kernel's scratch.")
     if status == jobs.NO_EXPERT:
         raise IndexError("An expert's index is outside its layer's.")
+    if status == jobs.NO_ROW:
+        raise IndexError("A token's id or position is outside the model's embedding.")
 
 
 def _load(group: str, code: bytes) -> Kernels:

@@ -8,7 +8,7 @@ import numpy as np
 from lowvram.cpu_kernels import lanes
 from lowvram.cpu_kernels.attention_workers import extents_of, find
 from lowvram.cpu_kernels.intrinsics import call, on_stack, parallel_for, pointer
-from lowvram.cpu_kernels.jobs import DONE, WIDTH
+from lowvram.cpu_kernels.jobs import DONE, NO_ROW, WIDTH
 from lowvram.cpu_kernels.jobs import attention as job_fields
 from lowvram.cpu_kernels.jobs import program as fields
 from lowvram.cpu_kernels.jobs.program import (
@@ -140,11 +140,8 @@ def _lines(row: Any, out: int, a: int, b: int, spare: int) -> None:
 
 
 @inlined
-def _look_up(out: int, ids: int, count: int, codes: int, scales: int, steps: int, rows: int, width: int) -> None:
-    """Rows of an embedding: in int8 with no padding, or in float32 if it has no scales.
-
-    A row that is not there is NaN, which the logits show.
-    """
+def _look_up(out: int, ids: int, count: int, codes: int, scales: int, steps: int, rows: int, width: int) -> bool:
+    """Whether all rows are in the embedding, which is in int8 with no padding, or in float32 if it has no scales."""
     given, found = (
         numba.carray(pointer((ids,)), count, np.int64),
         numba.carray(pointer((out,)), (count, width), np.float32),
@@ -153,10 +150,11 @@ def _look_up(out: int, ids: int, count: int, codes: int, scales: int, steps: int
     code = numba.carray(pointer((codes,)), (blocks, width // 4, 64, 4), np.int8)
     scale = numba.carray(pointer((scales,)), (blocks, width // 64, 64), np.uint16)
     for row in range(count):
-        known = 0 <= given[row] < rows
-        if not (known and scales):
+        if not 0 <= given[row] < rows:
+            return False
+        if not scales:
             for k in range(width):
-                found[row, k] = read(codes + 4 * (given[row] * width + k)) if known else np.nan
+                found[row, k] = read(codes + 4 * (given[row] * width + k))
             continue
         block, lane = divmod(given[row], 64)
         step = read(steps + 4 * given[row])
@@ -164,6 +162,7 @@ def _look_up(out: int, ids: int, count: int, codes: int, scales: int, steps: int
             size = step * np.uint32(scale[block, group, lane] << 16).view(np.float32)
             for k in range(64 * group, 64 * group + 64):
                 found[row, k] = code[block, k >> 2, lane, k & 3] * size
+    return True
 
 
 @inlined
@@ -222,7 +221,9 @@ def work(begin: int, end: int, address: int) -> None:
             r = table[index]
             out, a, b = _moved(r, 0, token, begin), _moved(r, 1, token, begin), _moved(r, 2, token, begin)
             if r[0] == LOOK_UP:
-                _look_up(out, a, r[3], r[4], r[5], r[6], r[7], r[8])
+                if not _look_up(out, a, r[3], r[4], r[5], r[6], r[7], r[8]):
+                    job[fields.STATUS] = NO_ROW
+                    return
             elif r[0] == TOP:
                 _top(out, a, b, r[4], r[5], r[6])
             else:
@@ -249,6 +250,8 @@ def run(address: int) -> int:
             job[fields.FIRST] = index - 1
             while index < len(table) and table[index, 0] < CALL:
                 index += 1
-            job[fields.END] = index
+            job[fields.END], job[fields.STATUS] = index, DONE
             parallel_for((job[fields.POOL], job[fields.THREADS], job[fields.WORKER], address))
+            if job[fields.STATUS] != DONE:
+                return job[fields.STATUS]
     return DONE

@@ -191,6 +191,8 @@ class Layer(DynamicLayer):
         if dropped != self.dropped:
             self.stores[1 - index] = self._filled(Stored(other, self.dropped - dropped, self.dtype, self.device).whole)
         self.stores[index] = self._filled(states)
+        capacity = max(store.capacity for store in self.stores)  # kernels take one for both
+        self.stores = [store if store.capacity == capacity else store.moved(capacity) for store in self.stores]
 
     def _filled(self, states: Tensor) -> Store:
         store = self._store_for(states)

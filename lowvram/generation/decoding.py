@@ -97,13 +97,14 @@ class Decoding:
             return Decoder(library, None)
         drafter = Drafter(prompt[0].tolist(), self._drafts, longest) if chosen_mode() == "drafted" else None
         greedy = None if config.do_sample else self._greedy(config, longest)
-        return Decoder(library, Ahead(drafter, greedy) if drafter or greedy else None)
+        edge = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+        return Decoder(library, Ahead(drafter, greedy, edge) if drafter or greedy else None)
 
     def _greedy(self, config: Any, longest: int) -> Greedy | None:
-        if self._plan.split or self._steps_in_a_run < 2:
+        if self._plan.split or self._runs(0) < 2:
             return None
-        ends = frozenset(() if config._eos_token_tensor is None else config._eos_token_tensor.tolist())
-        return Greedy(self._steps_in_a_run, ends, self._room.footprint.vocabulary, longest)
+        ends = frozenset(() if config._eos_token_tensor is None else config._eos_token_tensor.flatten().tolist())
+        return Greedy(self._runs, ends, self._room.footprint.vocabulary, longest)
 
     def for_prompt(self, model: Any, prompt: torch.Tensor, decoder: Decoder | None) -> Library | None:
         """Where the steps will be recorded anyway, or the prompt alone repays that. Earlier calls play no part."""
@@ -121,8 +122,8 @@ class Decoding:
         return speeds.drafts(self._room.needs, self._room.places, self._devices)
 
     @cached_property
-    def _steps_in_a_run(self) -> int:
-        return speeds.steps_in_a_run(self._room.needs, self._room.places, self._devices)
+    def _runs(self) -> Callable[[int], int]:
+        return speeds.runs(self._room.needs, self._room.places, self._devices)
 
     def fall_back(self, model: Any, reason: str) -> None:
         self.unsuited, sentence = reason, f"The model decodes through Python, which is slower, since {reason}."

@@ -50,11 +50,12 @@ def usual_rates() -> CpuRates:
 
 def _file() -> Path:
     """Several machines may share a home folder."""
-    kernels, chosen = (
-        Path(__file__).parents[1] / "cpu_kernels",
-        map(os.environ.get, ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES")),
+    chosen = sorted(pair for pair in os.environ.items() if pair[0].startswith("NUMBA_CPU_"))  # for the kernels
+    return (
+        cache_folder()
+        / "rates"
+        / cache_key(Path(__file__).parents[1] / "cpu_kernels", chosen, platform.node(), cpu_label())
     )
-    return cache_folder() / "rates" / cache_key(kernels, *chosen, platform.node(), cpu_label())
 
 
 def known_rates() -> CpuRates:

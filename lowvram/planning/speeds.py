@@ -101,12 +101,24 @@ def estimate(layout: Layout, devices: Mapping[str, Device]) -> tuple[float, floa
     return job.batch / _step(needs, layout.places, devices, job.batch, min(job.context, CACHED_TOKENS)), chunk / prompt
 
 
-def steps_in_a_run(needs: Needs, places: Mapping[Unit, str], devices: Mapping[str, Device]) -> int:
-    """How many greedy steps may follow each other before `generate` gets their tokens."""
-    return min(MOST_DRAFT_ROWS, int(RUN_SECONDS / _step(needs, places, devices, 1, CACHED_TOKENS)))
+Line = tuple[float, float]  # a step's seconds with an empty cache, and for each token in it
 
 
-def _relative(usual: tuple[float, float], drafted: tuple[float, float], tokens: int) -> float:
+def _line(needs: Needs, places: Mapping[Unit, str], devices: Mapping[str, Device], rows: int) -> Line:
+    short, long = (_step(needs, places, devices, rows, cached) for cached in (1, 4097))
+    return short, (long - short) / 4096
+
+
+def _in_a_run(usual: Line, tokens: int) -> int:
+    return min(MOST_DRAFT_ROWS, int(RUN_SECONDS / (usual[0] + usual[1] * tokens)))
+
+
+def runs(needs: Needs, places: Mapping[Unit, str], devices: Mapping[str, Device]) -> Callable[[int], int]:
+    """For a length of text: how many greedy steps may follow each other before `generate` gets their tokens."""
+    return partial(_in_a_run, _line(needs, places, devices, 1))
+
+
+def _relative(usual: Line, drafted: Line, tokens: int) -> float:
     return (drafted[0] + drafted[1] * tokens) / (usual[0] + usual[1] * tokens)
 
 
@@ -114,10 +126,6 @@ def drafts(
     needs: Needs, places: Mapping[Unit, str], devices: Mapping[str, Device]
 ) -> dict[int, Callable[[int], float]]:
     """By the tokens of a step that checks a draft: for a length of text, its time in steps of one token."""
-
-    def line(rows: int) -> tuple[float, float]:
-        short, long = (_step(needs, places, devices, rows, cached) for cached in (1, 4097))
-        return short, (long - short) / 4096
-
+    line = partial(_line, needs, places, devices)
     sizes = [MOST_DRAFT_ROWS] if line(MOST_DRAFT_ROWS)[0] < 1.2 * line(4)[0] else [4, MOST_DRAFT_ROWS]
     return {rows: partial(_relative, line(1), line(rows)) for rows in sizes}

@@ -5,17 +5,18 @@ If it chooses the one that was guessed, its logits are at hand.
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lowvram.errors import warn
-from lowvram.generation.cache import cached_tokens, our_layers
+from lowvram.generation.cache import Layer, cached_tokens, our_layers
 from lowvram.replay.drafting import Drafter
 from lowvram.replay.learning import Learned, Step
 from lowvram.replay.library import Library
-from lowvram.replay.nodes import UnsuitedError
+from lowvram.replay.nodes import UnsuitedError, pace_of
 from lowvram.replay.program import Onward
 
 TOKENS_A_RISK = 3  # that a call must have made for each step that a stopping criterion could leave unused
@@ -24,15 +25,17 @@ TOKENS_A_RISK = 3  # that a call must have made for each step that a stopping cr
 class Greedy(NamedTuple):
     """Of a call that takes the likeliest token, so that some steps can follow each other with no Python between."""
 
-    steps: int  # the most in one run
+    steps: Callable[[int], int]  # the most in one run, after so many tokens
     ends: frozenset[int]  # the tokens that no step follows
     vocabulary: int
     longest: int  # the tokens that the cache may come to hold
 
 
 class Ahead:
-    def __init__(self, drafter: Drafter | None, greedy: Greedy | None) -> None:
-        self._drafter, self._greedy, self._made = drafter, greedy, 0
+    def __init__(self, drafter: Drafter | None, greedy: Greedy | None, edge: int | None) -> None:
+        """No guess crosses the position `edge`, where a table of the model's may end."""
+        self._drafter, self._greedy, self._edge, self._made = drafter, greedy, edge or 0, 0
+        self._origins: dict[str, list[int]] = {}  # the last step's other inputs, taken back to before the first
         self._drafting: dict[int, Learned] = {}  # by rows
         self._ready = deque[tuple[int, Tensor]]()  # the tokens in the cache's room, with their logits
         self._likeliest = deque[int]()  # what a greedy call should choose next, which the drafter has heard already
@@ -41,20 +44,21 @@ class Ahead:
         """Returns the logits."""
         token, layers = int(step.tokens["input_ids"]), [layer for layer in our_layers(step.cache) if layer.stores]
         self._hear(token)
-        if self._ready and self._ready[0][0] == token and all(layer.is_written_ahead for layer in layers):
+        foreseen = self._follows(step) and self._ready and self._ready[0][0] == token
+        if foreseen and all(layer.is_written_ahead for layer in layers):
             for layer in layers:
                 layer.expect_ahead()
                 layer.begin_token()
                 layer.end_token()
             return self._ready.popleft()[1]
         self._ready.clear()
-        if self._likeliest:  # the caller has changed the cache
+        if self._likeliest:  # the caller has changed the cache, or the other inputs
             self._stop_guessing()
         if not (self._greedy or (self._drafter and self._drafter.has_guess)):
             return library.run(usual, step, [step.cache])
         for layer in layers:
             layer.expect_ahead()
-        room = min((layer.spare for layer in layers), default=0)
+        room = self._room(layers)
         guesses, logits = self._drafted(model, library, step, room) or self._run_on(library, usual, step, room)
         first, *later = logits.split(1)
         self._ready.extend(zip(guesses[: len(later)], later, strict=True))
@@ -63,13 +67,35 @@ class Ahead:
     def _hear(self, token: int) -> None:
         self._made += 1
         if self._likeliest:
-            if self._likeliest.popleft() == token:
+            if self._likeliest[0] == token:
+                self._likeliest.popleft()
                 return
             self._stop_guessing()  # a logits processor has a say
         if self._drafter:
             self._drafter.hear(token)
 
+    def _follows(self, step: Step) -> bool:
+        """Whether all but the token is as a guess takes it to be."""
+        before, self._origins = (
+            self._origins,
+            {
+                name: [value - self._made * pace_of(name) for value in given.flatten().tolist()]
+                for name, given in step.tokens.items()
+                if name != "input_ids"
+            },
+        )
+        return before == self._origins
+
+    def _room(self, layers: list[Layer]) -> int:
+        """For this step's token and the guesses."""
+        positions = [max(values) + self._made for name, values in self._origins.items() if pace_of(name)]
+        places = positions or [layer.get_seq_length() for layer in layers[:1]]
+        rooms = [*(layer.spare for layer in layers), *(self._edge - place for place in places if place < self._edge)]
+        return min(rooms, default=0)
+
     def _stop_guessing(self) -> None:
+        if self._drafter:
+            self._drafter.forget(len(self._likeliest))
         self._greedy = None
         self._likeliest.clear()
 
@@ -82,7 +108,7 @@ class Ahead:
             return None
         ids = torch.cat([last := step.tokens["input_ids"], last.new_tensor(draft)[:, None]])
         ahead = torch.arange(len(ids), device=ids.device)[:, None]
-        tokens = {name: given + ahead * ("position" in name) for name, given in step.tokens.items()}
+        tokens = {name: given + ahead * pace_of(name) for name, given in step.tokens.items()}
         step = step._replace(tokens=tokens | {"input_ids": ids})
         try:
             self._drafting[len(ids)] = self._drafting.get(len(ids)) or library.find(model, step)
@@ -105,6 +131,7 @@ class Ahead:
                 self._drafter.hear(token)
             return not self._draft(room - len(self._likeliest))
 
-        most = min(greedy.steps, 1 + self._made // TOKENS_A_RISK, room, greedy.longest - cached_tokens(step.cache))
+        length = cached_tokens(step.cache)
+        most = min(greedy.steps(length), 1 + self._made // TOKENS_A_RISK, room, greedy.longest - length)
         logits = library.run(usual, step, [step.cache], onward=Onward(max(1, most), goes_on))
         return list(self._likeliest), logits

@@ -33,6 +33,14 @@ class Drafter:
         if self._matched < LONGEST_MATCH:
             self._search()
 
+    def forget(self, count: int) -> None:
+        """The last tokens that were heard did not come."""
+        for _ in range(count):
+            self._tokens.pop()
+            self._places[tuple(self._tokens[-LEAST_MATCH:])].pop()
+        self._next = self._matched = 0
+        self._search()
+
     def _add(self, token: int) -> None:
         self._places.setdefault(tuple(self._tokens[-LEAST_MATCH:]), []).append(len(self._tokens))
         self._tokens.append(token)

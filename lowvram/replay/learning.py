@@ -56,7 +56,7 @@ class Step(NamedTuple):
 
     def moved(self, ahead: int) -> "Step":
         return self._replace(
-            tokens={k: (v + ahead).clamp_min(0) if "position" in k else v.clone() for k, v in self.tokens.items()}
+            tokens={k: (v + ahead).clamp_min(0) if n.pace_of(k) else v.clone() for k, v in self.tokens.items()}
         )
 
     @property

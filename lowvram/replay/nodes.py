@@ -8,6 +8,11 @@ import torch
 from torch import Tensor
 
 
+def pace_of(name: str) -> int:
+    """What an input other than the ids gains from one token to the next."""
+    return int("position" in name)
+
+
 class UnsuitedError(Exception):
     """Why a model's steps cannot be replayed."""
 

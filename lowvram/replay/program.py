@@ -178,7 +178,7 @@ class Program:
         """The weights have pushed Python out of the CPU's caches, so each line here costs several times as much."""
         last, ids = self._logits.numpy()[0], self._inputs["input_ids"].numpy()
         others = [  # a step uses the room of its inputs again
-            (buffer.numpy(), inputs[name].numpy(), "position" in name)
+            (buffer.numpy(), inputs[name].numpy(), n.pace_of(name))
             for name, buffer in self._inputs.items()
             if name != "input_ids"
         ]
@@ -189,8 +189,8 @@ class Program:
             if not onward.goes_on(token := int(last.argmax())) or made == onward.steps:
                 break
             ids[...], table[...] = token, tables[made]
-            for buffer, first, is_position in others:
-                buffer[...] = first + made * is_position
+            for buffer, first, pace in others:
+                buffer[...] = first + made * pace
             for call in self.calls:
                 call()
         return torch.from_numpy(logits[:made])

@@ -82,6 +82,8 @@ class Stretchy:
                 jobs.append(step.job)
                 first += len(step.job)
             elif isinstance(step, list):
+                if step[0] == kinds.LOOK_UP and self._find(step[4], near):
+                    raise n.UnsuitedError("it computes an embedding's table")
                 words = ((row + at, self._find(step[at], near), row + kinds.PITCHES + at - 1) for at in (1, 2, 3))
                 found = [_Place(word, *where, pitch) for word, where, pitch in words if where]
             elif siblings == 1 and _leads(node):

@@ -100,3 +100,13 @@ def test_beams_copy_only_the_tokens_in_which_they_differ(int8, monkeypatch):
             ours.reorder_cache(sources)
         assert torch.equal(ours.keys, whole.keys)
     assert sorted(copied)[len(copied) // 2] < 10
+
+
+@pytest.mark.parametrize("name", ["keys", "values"])
+def test_keys_and_values_keep_one_capacity_when_either_is_assigned(name):
+    layer, states = Layer(Settings(400, False, torch.float32)), torch.randn(1, 2, 30, 16)
+    layer.update(states, states)
+    layer.settings = Settings(50, False, torch.float32)
+    setattr(layer, name, getattr(layer, name) * 1)
+    assert layer.stores[0].floats.shape == layer.stores[1].floats.shape
+    assert torch.equal(torch.cat([layer.keys, layer.values]), torch.cat([states, states]))

@@ -1,16 +1,20 @@
 """Greedy steps that follow each other before `generate` asks: the same passes, the same bits, and little wasted."""
 
 from contextlib import contextmanager
+from functools import wraps
 from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 import lowvram
 from lowvram.generation.decoding import Decoding
 from lowvram.planning import speeds
+from lowvram.replay.drafting import Drafter
 from lowvram.replay.library import Library
-from tests.support.replays import counted, prompt, settings
+from tests.support.checks import error
+from tests.support.replays import counted, eagerly, prompt, settings
 
 
 @contextmanager
@@ -57,7 +61,7 @@ def test_no_step_follows_the_end_of_the_text(saved):
     model, given = lowvram.load(saved("llama"), precision="int8"), prompt(1, 30)
     text = model.generate(**given, **settings(60)).sequences[0, 30:].tolist()
     end = max(set(text), key=text.index)
-    options = settings(90) | {"min_new_tokens": 0, "eos_token_id": end}
+    options = settings(90) | {"min_new_tokens": 0, "eos_token_id": [[end]], "pad_token_id": 0}
     output, lengths, wasted = both_ways(lambda: model.generate(**given, **options))
     assert (output.sequences[0, -1], max(lengths) > 1, wasted) == (end, True, 0)
 
@@ -103,7 +107,60 @@ def test_a_cache_that_is_changed_in_mid_call_is_not_taken_to_hold_the_run(saved,
 
         return model.generate(**prompt(1, 30), **settings(50), past_key_values=cache, logits_processor=[meddle])
 
-    assert both_ways(call)[2] > 0
+    assert 0 < both_ways(call)[2] < 8
+
+
+@pytest.mark.parametrize("mode", ["replayed", "drafted"])
+@pytest.mark.parametrize("name", ["token_type_ids", "position_ids"])
+def test_inputs_that_go_their_own_way_are_not_guessed_past(saved, monkeypatch, mode, name):
+    model = lowvram.load(saved("gpt2"), precision="none", dtype="float32")
+    given, usual = (
+        prompt(1, 30) | {"token_type_ids": torch.ones(1, 30, dtype=torch.long)},
+        model.prepare_inputs_for_generation,
+    )
+
+    @wraps(usual)
+    def prepare(*args, **kwargs):
+        inputs = usual(*args, **kwargs)
+        return inputs | {name: inputs[name] + 2 * (inputs["position_ids"] > 60)}
+
+    monkeypatch.setattr(model, "prepare_inputs_for_generation", prepare)
+    with counted(mode) as passes, runs() as lengths:
+        output = model.generate(**given, **settings(60))
+    assert max(*passes, *lengths) > 1
+    assert max(map(error, output.logits, eagerly(model, given, output.sequences))) < 1e-4
+
+
+@pytest.mark.parametrize("mode", ["replayed", "drafted"])
+def test_no_guess_reads_past_a_table_of_positions(tmp_path, mode):
+    config = transformers.GPTJConfig(vocab_size=203, n_positions=64, n_embd=64, n_layer=1, n_head=2, rotary_dim=16)
+    transformers.GPTJForCausalLM(config).save_pretrained(tmp_path)
+    model, full = lowvram.load(tmp_path, precision="int8"), [lambda ids, _: torch.tensor([ids.shape[1] > 64])]
+    for length in range(20, 28):
+        with counted(mode):
+            assert model.generate(**prompt(1, length), **settings(70), stopping_criteria=full).sequences.shape[1] == 65
+
+
+def test_no_step_is_run_for_a_token_that_only_the_head_has(saved):
+    model = lowvram.load(saved("llama"), precision="int8")
+    size, head = model.config.vocab_size, torch.nn.Linear(model.config.hidden_size, model.config.vocab_size + 1)
+    head.bias.data[size], model.lm_head = 100, head
+    with counted(), runs() as lengths:
+        model.generate(**prompt(1), **settings(), logits_processor=[lambda _, scores: scores[:, :size]])
+    assert lengths == [1] * 39
+
+
+def test_the_drafter_forgets_guesses_that_did_not_come():
+    drafter = Drafter([*range(40), *range(20)], {4: lambda _: 1.1}, 100)
+    for token in (20, 77, 78):
+        drafter.hear(token)
+    drafter.forget(2)
+    assert drafter.draft() == [21, 22, 23]
+
+
+def test_a_long_cache_shortens_the_runs(saved):
+    steps = lowvram.load(saved("llama"), precision="int8").lowvram_runtime.decoding._runs
+    assert (steps(0), steps(10**8)) == (8, 0)
 
 
 def test_sampling_and_slow_models_take_a_step_at_a_time(saved, monkeypatch):

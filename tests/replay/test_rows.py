@@ -83,11 +83,20 @@ def test_positions_become_floats():
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_an_embedding_is_looked_up_and_a_row_that_is_not_there_shows(tied):
+def test_an_embedding_is_looked_up_and_a_row_that_is_not_there_is_named(tied):
     table = PackedTensor(pack(torch.randn(100, 192), INT8), torch.float32) if tied else torch.randn(100, 192)
     torch.testing.assert_close(*in_table(aten.embedding.default, table, torch.tensor([[0], [63], [99]])))
-    (found,), _ = in_table(aten.embedding.default, table, torch.tensor([100, -1]), like=torch.zeros(2, 192))
-    assert found.isnan().all()
+    for missing in (100, -1):
+        with pytest.raises(IndexError, match="outside the model's embedding"):
+            in_table(aten.embedding.default, table, torch.tensor([5, missing]), like=torch.zeros(2, 192))
+
+
+def test_a_table_that_the_step_computes_is_computed_for_a_batch_too(saved, monkeypatch):
+    model = lowvram.load(saved("llama"), precision="int8")
+    monkeypatch.setattr(torch.nn.Embedding, "forward", lambda self, ids: torch.embedding(self.weight * 2, ids))
+    errors(model, prompt(2), steps=4)
+    model.get_input_embeddings().weight.data.neg_()
+    assert errors(model, prompt(2), steps=4)[-1] < 5e-3
 
 
 @pytest.mark.parametrize("name", ["Qwen2", "Qwen3Moe"])

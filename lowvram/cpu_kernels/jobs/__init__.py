@@ -2,4 +2,4 @@
 
 WIDTH = 16  # floats that the workers handle at once
 
-DONE, NO_MEMORY, NO_EXPERT = range(3)  # what a kernel returns
+DONE, NO_MEMORY, NO_EXPERT, NO_ROW = range(4)  # what a kernel returns

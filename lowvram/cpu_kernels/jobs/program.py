@@ -14,4 +14,4 @@ LOOK_UP, TOP, CALL, APPEND = range(16, 20)
 LOOPS, PITCHES, ROW = 4, 20, 23
 
 POOL, WORKER, THREADS, TOKENS, TABLE, COUNT = range(6)
-FIRST, END, FIELDS = range(6, 9)  # the rows that the threads are at
+FIRST, END, STATUS, FIELDS = range(6, 10)  # the rows that the threads are at, and how they fared
