@@ -144,10 +144,15 @@ def test_no_guess_reads_past_a_table_of_positions(tmp_path, mode):
 def test_no_step_is_run_for_a_token_that_only_the_head_has(saved):
     model = lowvram.load(saved("llama"), precision="int8")
     size, head = model.config.vocab_size, torch.nn.Linear(model.config.hidden_size, model.config.vocab_size + 1)
-    head.bias.data[size], model.lm_head = 100, head
+    head.bias.data[size], model.lm_head = -100, head
+
+    def tempt(ids, scores):
+        head.bias.data[size] = 100 if ids.shape[1] > 60 else -100
+        return scores[:, :size]
+
     with counted(), runs() as lengths:
-        model.generate(**prompt(1), **settings(), logits_processor=[lambda _, scores: scores[:, :size]])
-    assert lengths == [1] * 39
+        model.generate(**prompt(1), **settings(), logits_processor=[tempt])
+    assert (max(lengths) > 1, lengths[-9:]) == (True, [1] * 9)
 
 
 def test_the_drafter_forgets_guesses_that_did_not_come():
