@@ -26,7 +26,7 @@ GROUPS = {
     "matmul": ("matmul_workers", "run", "round_rows", "multiply"),
     "attention": ("attention_workers", "run", "work"),
     "prompt": ("prompt_workers", "run", "work"),
-    "program": ("program_workers", "run", "work"),
+    "program": ("program_workers", "run", "work", "join", "share_out"),
     "unquantized": ("unquantized_workers", "run", "work"),
     "fit": ("fit_workers", "run", "work"),
     **{format: ("tile_workers", format) for format in ("int4", "int5", "int6", "int8", "mxfp4")},

@@ -1,4 +1,4 @@
-"""What the numba code needs and cannot say itself: generated tiles, raw memory, an atomic counter."""
+"""What the numba code needs and cannot say itself: generated tiles, raw memory, atomic words."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ from lowvram.cpu_kernels.panel import LEAST_ROWS, ROWS_AT_ONCE, Panel
 from lowvram.cpu_kernels.tile import Operands, Tile
 from lowvram.cpu_kernels.units import Units, units_of
 from lowvram.cpu_kernels.unpacking import Unpacking
-from lowvram.cpu_kernels.vectors import I8, I32, I64, Vectors, host_instruction_set
+from lowvram.cpu_kernels.vectors import I8, I32, I64, PORTABLE, Vectors, host_instruction_set
 
 ISA = host_instruction_set()
 
@@ -97,9 +97,35 @@ def _call_with(builder: ir.IRBuilder, arguments: list[ir.Value]) -> None:
 
 
 def _parallel_for(builder: ir.IRBuilder, arguments: list[ir.Value]) -> ir.Value:
-    function, count, worker, job = arguments
-    kind = ir.FunctionType(I32, [I64] * 5)
-    return builder.call(builder.inttoptr(function, kind.as_pointer()), [I64(0), count, I64(1), worker, job])
+    pool, count, worker, job = arguments
+    kind, function = ir.FunctionType(I32, [I64] * 5), cgutils.alloca_once_value(builder, pool)
+    with builder.if_then(is_team := builder.icmp_signed("<", pool, I64(0))):
+        builder.store(Vectors(builder, ISA).load(builder.neg(pool), 0, I64), function)
+    first = builder.select(is_team, builder.neg(pool), I64(0))
+    return builder.call(
+        builder.inttoptr(builder.load(function), kind.as_pointer()), [first, count, I64(1), worker, job]
+    )
+
+
+def _call_worker(builder: ir.IRBuilder, arguments: list[ir.Value]) -> None:
+    builder.call(builder.inttoptr(arguments[0], ir.FunctionType(ir.VoidType(), [I64] * 3).as_pointer()), arguments[1:])
+
+
+def _word(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    return builder.inttoptr(address, I64.as_pointer())
+
+
+def _publish(builder: ir.IRBuilder, arguments: list[ir.Value]) -> None:
+    builder.store_atomic(arguments[1], _word(builder, arguments[0]), "release", 8)
+
+
+def _replace_if(builder: ir.IRBuilder, arguments: list[ir.Value]) -> ir.Value:
+    return builder.extract_value(builder.cmpxchg(_word(builder, arguments[0]), *arguments[1:], "acq_rel", "acquire"), 1)
+
+
+def _pause(builder: ir.IRBuilder, _arguments: list[ir.Value]) -> None:
+    if ISA is not PORTABLE:
+        Vectors(builder, ISA).call("llvm.x86.sse2.pause", ir.VoidType())
 
 
 # (rows, spans): whether the tiles below 8 bits take them rotated.
@@ -107,6 +133,7 @@ rotates = _emitted(types.boolean, 2, lambda b, at: rotation.rotates(Vectors(b, I
 # (spans that are left,)
 next_chunk = _emitted(types.int64, 1, lambda b, at: rotation.next_chunk(Vectors(b, ISA), *at))
 # (address of torch_parallel_for, count, address of a worker, its argument): the worker gets ranges of 0 to count.
+# The first may also be minus the address of a team, as in `team.py`.
 parallel_for = _emitted(types.int32, 4, _parallel_for)
 # (bytes,): their address, or 0. Arrays of numba's own would need its run-time library, which is not loaded.
 allocate = _emitted(types.int64, 1, lambda b, at: b.ptrtoint(Vectors(b, ISA).call("malloc", I8.as_pointer(), *at), I64))
@@ -121,6 +148,14 @@ call_with = _emitted(types.void, 2 + len(Operands._fields), _call_with)
 # (address,): a pointer for numba.carray.
 pointer = _emitted(types.voidptr, 1, lambda b, at: b.inttoptr(at[0], I8.as_pointer()))
 # (address of an int64, amount): adds, and returns what was there.
-fetch_add = _emitted(
-    types.int64, 2, lambda b, at: b.atomic_rmw("add", b.inttoptr(at[0], I64.as_pointer()), at[1], "monotonic")
-)
+fetch_add = _emitted(types.int64, 2, lambda b, at: b.atomic_rmw("add", _word(b, at[0]), at[1], "monotonic"))
+# (address of an int64, value) and (address,): a thread that sees the value sees all that was written before it.
+publish = _emitted(types.void, 2, _publish)
+watch = _emitted(types.int64, 1, lambda b, at: b.load_atomic(_word(b, at[0]), "acquire", 8))
+# (address of an int64, old, new): whether it was old, and so is now new.
+replace_if = _emitted(types.boolean, 3, _replace_if)
+# (address of a worker, begin, end, its argument)
+call_worker = _emitted(types.void, 4, _call_worker)
+pause = _emitted(types.void, 0, _pause)
+# (address,)
+prefetch_far = _emitted(types.void, 1, lambda b, at: Vectors(b, ISA).prefetch(at[0], 0, "far"))

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from lowvram.cpu_kernels.jobs import program as fields
-from lowvram.cpu_kernels.threads import pool
+from lowvram.cpu_kernels.threads import pool, thread_count
 
 
 def as_table(rows: list[list[int]]) -> np.ndarray:
@@ -18,7 +18,9 @@ def runner(table: np.ndarray, tokens: int = 1, threads: int = 1) -> Callable[[],
     from lowvram.cpu_kernels.compiled import compiled  # which needs llvmlite
 
     kernels, job = compiled("program"), np.zeros(fields.FIELDS, np.int64)
-    job[: fields.FIRST] = pool(), kernels.addresses["work"], threads, tokens, table.ctypes.data, len(table)
+    work, join, share_out = (kernels.addresses[name] for name in ("work", "join", "share_out"))
+    team = thread_count() if fields.CALL in table[:, 0] else threads
+    job[: fields.FIRST] = pool(), work, threads, tokens, table.ctypes.data, len(table), join, share_out, team
     call = partial(kernels.run, job.ctypes.data)
     vars(call)["kept"] = job, table
     return call

@@ -5,200 +5,35 @@ from typing import Any
 import numba
 import numpy as np
 
-from lowvram.cpu_kernels import lanes
-from lowvram.cpu_kernels.attention_workers import extents_of, find
-from lowvram.cpu_kernels.intrinsics import call, on_stack, parallel_for, pointer
-from lowvram.cpu_kernels.jobs import DONE, NO_ROW, WIDTH
+from lowvram.cpu_kernels import operations, team
+from lowvram.cpu_kernels.intrinsics import (
+    allocate,
+    call,
+    clear,
+    free,
+    on_stack,
+    parallel_for,
+    pointer,
+    publish,
+)
+from lowvram.cpu_kernels.jobs import DONE, NO_MEMORY, NO_ROW, WIDTH
 from lowvram.cpu_kernels.jobs import attention as job_fields
 from lowvram.cpu_kernels.jobs import program as fields
 from lowvram.cpu_kernels.jobs.program import (
-    ADD,
     APPEND,
     CALL,
-    COPY,
-    COS,
-    DIVIDE,
-    DOT,
-    EXP,
-    FROM_INT64,
-    GELU,
+    IS_MATMUL,
     LOOK_UP,
-    MAXIMUM,
-    MULTIPLY,
     PITCHES,
     ROW,
-    RSQRT,
-    SIGMOID,
-    SILU,
-    SIN,
-    SUBTRACT,
-    TANH,
     TOP,
 )
-from lowvram.cpu_kernels.lanes import Lanes, exp, inlined, load, read, splat, store, write
-from lowvram.generation.extents import COUNT, KEYS, VALUES
+from lowvram.cpu_kernels.lanes import inlined
+from lowvram.cpu_kernels.team import share_out  # noqa: F401  # a function of this group
+from lowvram.cpu_kernels.tile import LINE
+from lowvram.generation.extents import KEYS, VALUES
 
 _vector_on_stack = on_stack(4 * WIDTH)
-
-
-@inlined
-def _fetch(at: int, stride: int, count: int, spare: int, filling: float) -> Lanes:
-    if stride == 4 and count >= WIDTH:
-        return load(at)
-    if stride == 0 and count >= WIDTH:
-        return splat(read(at))
-    store(spare, splat(filling))
-    for lane in range(min(count, WIDTH)):
-        write(spare + 4 * lane, read(at + lane * stride))
-    return load(spare)
-
-
-@inlined
-def _apply(kind: int, a: Lanes, b: Lanes) -> Lanes:
-    one = splat(1.0)
-    if kind == MULTIPLY:
-        return a * b
-    if kind == ADD:
-        return a + b
-    if kind == COPY:
-        return a
-    if kind == SUBTRACT:
-        return a - b
-    if kind == DIVIDE:
-        return a / b
-    if kind == RSQRT:
-        return one / lanes.sqrt(a)
-    if kind == TANH:
-        return lanes.tanh(a)
-    if kind == EXP:
-        return exp(a)
-    if kind == SIGMOID:
-        return one / (exp(a * -1.0) + 1.0)
-    return lanes.gelu(a) if kind == GELU else lanes.silu(a)
-
-
-@inlined
-def _whole_vectors(kind: int, row: Any, out: int, a: int, b: int) -> None:
-    """It is compiled once for each kind that it is called with."""
-    lines, size, out_step, a_step, b_step, b_stride = row[6], 4 * row[7], row[10], row[14], row[18], row[19]
-    for _ in range(lines):
-        for at in range(0, size, 4 * WIDTH):
-            store(out + at, _apply(kind, load(a + at), load(b + at) if b_stride else splat(read(b))))
-        out, a, b = out + out_step, a + a_step, b + b_step
-
-
-@inlined
-def _line(row: Any, out: int, a: int, b: int, spare: int) -> None:
-    """The innermost loop, of any kind and strides."""
-    kind, count, out_stride, a_stride, b_stride = row[0], row[7], row[11], row[15], row[19]
-    if kind == DOT:
-        sums = splat(0.0)
-        for start in range(0, count, WIDTH):
-            x = _fetch(a + start * a_stride, a_stride, count - start, spare, 0.0)
-            sums += x * _fetch(b + start * b_stride, b_stride, count - start, spare, 0.0)
-        write(out, lanes.total(sums))
-    elif kind == MAXIMUM:
-        most = splat(-np.inf)
-        for start in range(0, count, WIDTH):
-            most = lanes.maximum(_fetch(a + start * a_stride, a_stride, count - start, spare, -np.inf), most)
-        write(out, lanes.peak(most))
-    elif kind == FROM_INT64:
-        for index in range(count):
-            write(out + index * out_stride, numba.carray(pointer((a + index * a_stride,)), 1, np.int64)[0])
-    elif kind in (COS, SIN):
-        for index in range(count):
-            angle = read(a + index * a_stride)
-            write(out + index * out_stride, np.cos(angle) if kind == COS else np.sin(angle))
-    else:
-        for start in range(0, count, WIDTH):
-            left = count - start
-            x = _fetch(a + start * a_stride, a_stride, left, spare, 0.0)
-            y = _apply(kind, x, _fetch(b + start * b_stride, b_stride, left, spare, 0.0))
-            if out_stride == 4 and left >= WIDTH:
-                store(out + 4 * start, y)
-            else:
-                store(spare, y)
-                for lane in range(min(left, WIDTH)):
-                    write(out + (start + lane) * out_stride, read(spare + 4 * lane))
-
-
-@inlined
-def _lines(row: Any, out: int, a: int, b: int, spare: int) -> None:
-    """The two innermost loops."""
-    kind, usual = row[0], row[7] % WIDTH == 0 and row[11] == row[15] == 4 and (row[19] == 0 or row[19] == 4)
-    if usual and kind == MULTIPLY:
-        _whole_vectors(MULTIPLY, row, out, a, b)
-    elif usual and kind == ADD:
-        _whole_vectors(ADD, row, out, a, b)
-    elif usual and kind == COPY:
-        _whole_vectors(COPY, row, out, a, b)
-    elif usual and kind == SILU:
-        _whole_vectors(SILU, row, out, a, b)
-    else:
-        for k in range(row[6]):
-            _line(row, out + k * row[10], a + k * row[14], b + k * row[18], spare)
-
-
-@inlined
-def _look_up(out: int, ids: int, count: int, codes: int, scales: int, steps: int, rows: int, width: int) -> bool:
-    """Whether all rows are in the embedding, which is in int8 with no padding, or in float32 if it has no scales."""
-    given, found = (
-        numba.carray(pointer((ids,)), count, np.int64),
-        numba.carray(pointer((out,)), (count, width), np.float32),
-    )
-    blocks = -(-rows // 64)
-    code = numba.carray(pointer((codes,)), (blocks, width // 4, 64, 4), np.int8)
-    scale = numba.carray(pointer((scales,)), (blocks, width // 64, 64), np.uint16)
-    for row in range(count):
-        if not 0 <= given[row] < rows:
-            return False
-        if not scales:
-            for k in range(width):
-                found[row, k] = read(codes + 4 * (given[row] * width + k))
-            continue
-        block, lane = divmod(given[row], 64)
-        step = read(steps + 4 * given[row])
-        for group in range(width // 64):
-            size = step * np.uint32(scale[block, group, lane] << 16).view(np.float32)
-            for k in range(64 * group, 64 * group + 64):
-                found[row, k] = code[block, k >> 2, lane, k & 3] * size
-    return True
-
-
-@inlined
-def _top(values: int, indices: int, source: int, rows: int, width: int, count: int) -> None:
-    """Each row's `count` largest, in order. Of equal ones, the first comes first."""
-    given = numba.carray(pointer((source,)), (rows, width), np.float32)
-    best, where = (
-        numba.carray(pointer((values,)), (rows, count), np.float32),
-        numba.carray(pointer((indices,)), (rows, count), np.int64),
-    )
-    for row in range(rows):
-        for index in range(width):
-            x, place = given[row, index], min(index, count)
-            while place and (x > best[row, place - 1] or x != x):
-                if place < count:
-                    best[row, place], where[row, place] = best[row, place - 1], where[row, place - 1]
-                place -= 1
-            if place < count:
-                best[row, place], where[row, place] = x, index
-
-
-@inlined
-def _append(job: Any, field: int, source: int, width: int) -> None:
-    """Writes each head's new token to the last place of a store's floats."""
-    heads, lines = job[job_fields.KV_HEADS], extents_of(job)
-    for head in range(len(lines) * heads):
-        line, single = lines[head // heads], job[job_fields.KIND] == job_fields.FLOAT32
-        place = find(job, line, field, width, head % heads, line[COUNT] - 1)[0]
-        for channel in range(0, width, WIDTH):
-            at, x = place + channel * (4 if single else 2), load(source + 4 * (head * width + channel))
-            if single:
-                store(at, x)
-            elif job[job_fields.KIND] == job_fields.FLOAT16:
-                lanes.store_float16(at, x)
-            else:
-                lanes.store_bfloat16(at, x)
 
 
 @inlined
@@ -221,37 +56,74 @@ def work(begin: int, end: int, address: int) -> None:
             r = table[index]
             out, a, b = _moved(r, 0, token, begin), _moved(r, 1, token, begin), _moved(r, 2, token, begin)
             if r[0] == LOOK_UP:
-                if not _look_up(out, a, r[3], r[4], r[5], r[6], r[7], r[8]):
+                if not operations.look_up(out, a, r[3], r[4], r[5], r[6], r[7], r[8]):
                     job[fields.STATUS] = NO_ROW
                     return
             elif r[0] == TOP:
-                _top(out, a, b, r[4], r[5], r[6])
+                operations.top(out, a, b, r[4], r[5], r[6])
             else:
                 for i in range(r[4]):
                     for j in range(r[5]):
                         to, x = out + i * r[8] + j * r[9], a + i * r[12] + j * r[13]
-                        _lines(r, to, x, b + i * r[16] + j * r[17], spare)
+                        operations.lines(r, to, x, b + i * r[16] + j * r[17], spare)
 
 
-def run(address: int) -> int:
+@inlined
+def _call(table: Any, index: int, pool: int) -> int:
+    """A kernel's job starts with its pool. The team is told of the matmul that follows."""
+    for later in table[index + 1 :]:
+        if later[0] == CALL and later[IS_MATMUL]:
+            publish((-pool + team.AHEAD, later[2]))
+            break
+    numba.carray(pointer((table[index, 2],)), 1, np.int64)[0] = pool
+    return call((table[index, 1], table[index, 2]))
+
+
+@inlined
+def _run(address: int, pool: int) -> int:
     job, index = numba.carray(pointer((address,)), fields.FIELDS, np.int64), 0
     table = _table(job)
     while index < len(table):
         r, index = table[index], index + 1
         if r[0] == CALL:
-            status = call((r[1], r[2]))
+            status = _call(table, index - 1, pool)
             if status != DONE:
                 return status
         elif r[0] == APPEND:
             cache = numba.carray(pointer((r[1],)), job_fields.FIELDS, np.int64)
-            _append(cache, KEYS, r[2], cache[job_fields.KEY_WIDTH])
-            _append(cache, VALUES, r[3], cache[job_fields.VALUE_WIDTH])
+            operations.append(cache, KEYS, r[2], cache[job_fields.KEY_WIDTH])
+            operations.append(cache, VALUES, r[3], cache[job_fields.VALUE_WIDTH])
         else:
             job[fields.FIRST] = index - 1
             while index < len(table) and table[index, 0] < CALL:
                 index += 1
             job[fields.END], job[fields.STATUS] = index, DONE
-            parallel_for((job[fields.POOL], job[fields.THREADS], job[fields.WORKER], address))
+            parallel_for((pool, job[fields.THREADS], job[fields.WORKER], address))
             if job[fields.STATUS] != DONE:
                 return job[fields.STATUS]
     return DONE
+
+
+def join(begin: int, _end: int, address: int) -> None:
+    """torch gives the first range to the thread that called it, which so leads, and does all that allocates."""
+    job = numba.carray(pointer((address,)), fields.FIELDS, np.int64)
+    if begin:
+        team.follow(job[fields.TEAM], begin)
+    else:
+        job[fields.STATUS] = _run(address, -job[fields.TEAM])
+        publish((job[fields.TEAM] + team.ENDED, np.int64(1)))
+
+
+def run(address: int) -> int:
+    job = numba.carray(pointer((address,)), fields.FIELDS, np.int64)
+    size = LINE * (2 + job[fields.TEAM_SIZE])
+    room = allocate((size,))
+    if not room:
+        return NO_MEMORY
+    clear((room, size))
+    job[fields.TEAM] = room + -room % LINE
+    publish((job[fields.TEAM] + team.FUNCTION, job[fields.SHARER]))
+    publish((job[fields.TEAM] + team.SIZE, job[fields.TEAM_SIZE]))
+    parallel_for((job[fields.POOL], job[fields.TEAM_SIZE], job[fields.JOINER], address))
+    free((room,))
+    return job[fields.STATUS]

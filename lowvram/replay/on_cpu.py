@@ -148,7 +148,9 @@ class OnCpu(Lowering):
 
     def _call(self, kernel: str, job: np.ndarray, node: n.Node | None = None) -> KernelRow:
         self.kept.append(job)
-        return KernelRow([kinds.CALL, compiled(kernel).addresses["run"], job.ctypes.data], job, node)
+        return KernelRow(
+            [kinds.CALL, compiled(kernel).addresses["run"], job.ctypes.data, kernel == "matmul"], job, node
+        )
 
     def _product(self, x: Tensor, ids: Tensor | None, parts: list[tuple[Packed, Tensor | None, Tensor]]) -> list[Any]:
         """Each part is a weight, its bias and its result."""

@@ -1,5 +1,7 @@
 """Operations that the CPU's table runs itself, against torch's."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -12,7 +14,7 @@ from lowvram.weights.formats import INT8
 from lowvram.weights.packed import pack
 from lowvram.weights.tensor import PackedTensor
 from tests.support import tiny
-from tests.support.replays import errors, prompt
+from tests.support.replays import counted, errors, prompt, settings
 
 aten = torch.ops.aten
 
@@ -122,3 +124,18 @@ def test_a_gate_is_applied_by_its_product(saved, monkeypatch, name, gate, precis
     monkeypatch.setattr(OnCpu, "_gated", lambda *given, **how: gates.append(how["gate"]) or usual(*given, **how))
     found = errors(lowvram.load(saved(name, aligned=True), precision=precision), prompt(2), steps=9)
     assert (gates, found[4] < (5e-4 if precision == "int8" else 2e-2)) == ([gate, gate], True)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3-moe"])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_the_size_of_the_team_changes_no_bit(saved, name, batch):
+    """With more threads than cores, some come late to a table, or never take their share."""
+    model, before, found = lowvram.load(saved(name, aligned=True), precision="int4"), torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 7):
+            torch.set_num_threads(threads)
+            with counted(), mock.patch("lowvram.cpu_kernels.threads._allowed", return_value=threads):
+                found.append(torch.stack(model.generate(**prompt(batch), **settings(12)).logits))
+    finally:
+        torch.set_num_threads(before)
+    assert all(torch.equal(found[0], other) for other in found[1:])

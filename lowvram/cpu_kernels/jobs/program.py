@@ -11,7 +11,8 @@ COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, RSQRT, SIGMOID, SILU, TANH, GELU, EXP = r
 DOT, MAXIMUM = 11, 12  # of the innermost loop
 COS, SIN, FROM_INT64 = range(13, 16)  # a number at a time, for the few that a rotation needs
 LOOK_UP, TOP, CALL, APPEND = range(16, 20)
+IS_MATMUL = 3  # in a CALL row, after its function and its job
 LOOPS, PITCHES, ROW = 4, 20, 23
 
-POOL, WORKER, THREADS, TOKENS, TABLE, COUNT = range(6)
-FIRST, END, STATUS, FIELDS = range(6, 10)  # the rows that the threads are at, and how they fared
+POOL, WORKER, THREADS, TOKENS, TABLE, COUNT, JOINER, SHARER, TEAM_SIZE = range(9)
+FIRST, END, TEAM, STATUS, FIELDS = range(9, 14)  # the rows that the threads are at, their team, and how they fared
