@@ -14,7 +14,7 @@ from lowvram.cpu_kernels.panel import LEAST_ROWS, ROWS_AT_ONCE, Panel
 from lowvram.cpu_kernels.tile import Operands, Tile
 from lowvram.cpu_kernels.units import Units, units_of
 from lowvram.cpu_kernels.unpacking import Unpacking
-from lowvram.cpu_kernels.vectors import I8, I32, I64, PORTABLE, Vectors, host_instruction_set
+from lowvram.cpu_kernels.vectors import I8, I32, I64, Vectors, host_instruction_set
 
 ISA = host_instruction_set()
 
@@ -123,11 +123,6 @@ def _replace_if(builder: ir.IRBuilder, arguments: list[ir.Value]) -> ir.Value:
     return builder.extract_value(builder.cmpxchg(_word(builder, arguments[0]), *arguments[1:], "acq_rel", "acquire"), 1)
 
 
-def _pause(builder: ir.IRBuilder, _arguments: list[ir.Value]) -> None:
-    if ISA is not PORTABLE:
-        Vectors(builder, ISA).call("llvm.x86.sse2.pause", ir.VoidType())
-
-
 # (rows, spans): whether the tiles below 8 bits take them rotated.
 rotates = _emitted(types.boolean, 2, lambda b, at: rotation.rotates(Vectors(b, ISA), *at))
 # (spans that are left,)
@@ -156,6 +151,7 @@ watch = _emitted(types.int64, 1, lambda b, at: b.load_atomic(_word(b, at[0]), "a
 replace_if = _emitted(types.boolean, 3, _replace_if)
 # (address of a worker, begin, end, its argument)
 call_worker = _emitted(types.void, 4, _call_worker)
-pause = _emitted(types.void, 0, _pause)
+pause = _emitted(types.void, 0, lambda b, _: Vectors(b, ISA).pause())
+give_way = _emitted(types.void, 0, lambda b, _: Vectors(b, ISA).give_way())
 # (address,)
 prefetch_far = _emitted(types.void, 1, lambda b, at: Vectors(b, ISA).prefetch(at[0], 0, "far"))

@@ -98,11 +98,18 @@ def _block(job: Any, batch: Any, part: int, column: int, out: int, places: int, 
 
 
 @inlined
-def _task(job: Any, batch: Any, column: int, products: int, in_order: int) -> None:
-    """A gate's two products stay in the cache, at `products`. `in_order` is the address of 0, 1, 2 and so on."""
-    part, places = PARTS, job[PLACES] + 8 * batch[1]
+def part_of(job: Any, column: int) -> tuple[int, int]:
+    """For one of all parts' blocks: where its part's fields start, and which of that part's it is."""
+    part = PARTS
     while column >= job[part + BLOCKS]:
         column, part = column - job[part + BLOCKS], part + PART
+    return part, column
+
+
+@inlined
+def _task(job: Any, batch: Any, column: int, products: int, in_order: int) -> None:
+    """A gate's two products stay in the cache, at `products`. `in_order` is the address of 0, 1, 2 and so on."""
+    (part, column), places = part_of(job, column), job[PLACES] + 8 * batch[1]
     out, stride = job[part + OUT] + column * WORDS, job[part + BLOCKS] * WORDS
     for half in range(2 if job[GATE] else 1):
         where = (products + half * WORDS, in_order, 2 * WORDS) if job[GATE] else (out, places, stride)

@@ -75,8 +75,11 @@ def _call(table: Any, index: int, pool: int) -> int:
         if later[0] == CALL and later[IS_MATMUL]:
             publish((-pool + team.AHEAD, later[2]))
             break
-    numba.carray(pointer((table[index, 2],)), 1, np.int64)[0] = pool
-    return call((table[index, 1], table[index, 2]))
+    job = numba.carray(pointer((table[index, 2],)), 1, np.int64)
+    usual, job[0] = job[0], pool
+    status = call((table[index, 1], table[index, 2]))
+    job[0] = usual
+    return status
 
 
 @inlined

@@ -66,6 +66,15 @@ class Vectors:
     def clear(self, address: ir.Value, size: ir.Value) -> None:
         cgutils.memset(self.builder, self._pointer(address, 0, I8), size, 0)
 
+    def pause(self) -> None:
+        """In a loop that waits for another thread."""
+        if target().triple.startswith("x86"):
+            self.call("llvm.x86.sse2.pause", ir.VoidType())
+
+    def give_way(self) -> None:
+        """To any other thread that waits for this core."""
+        self.call("SwitchToThread" if "windows" in target().triple else "sched_yield", I32)
+
     def prefetch(self, address: ir.Value, offset: int, how: Literal["near", "far", "once"]) -> None:
         """Asks for a line in the nearest cache or the second. An address past the end is harmless.
 

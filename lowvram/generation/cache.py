@@ -109,6 +109,10 @@ class Layer(DynamicLayer):
         keys, values = self.stores
         return keys.ahead_at == values.ahead_at == keys.count
 
+    def abandon_token(self) -> None:
+        for store in self.stores:
+            store.truncate(store.count - 1)
+
     def end_token(self) -> None:
         for store in self.stores if self.stores[0].int8 else ():
             store.seal_waiting()

@@ -95,7 +95,8 @@ class Decoding:
             return None
         if len(prompt) > 1 or model.config.is_encoder_decoder:
             return Decoder(library, None)
-        drafter = Drafter(prompt[0].tolist(), self._drafts, longest) if chosen_mode() == "drafted" else None
+        known = prompt[0].clamp(0, max(0, self._room.footprint.vocabulary - 1))  # an image's token may have no row
+        drafter = Drafter(known.tolist(), self._drafts, longest) if chosen_mode() == "drafted" else None
         greedy = None if config.do_sample else self._greedy(config, longest)
         edge = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
         return Decoder(library, Ahead(drafter, greedy, edge) if drafter or greedy else None)

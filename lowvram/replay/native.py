@@ -1,6 +1,8 @@
 """The layers whose cache a replay's kernels write and read themselves."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -64,7 +66,20 @@ class Extents:
     def of(self, layer: n.CacheLayer) -> Tensor:
         return self._table[self._layers.index(layer.index)]
 
-    def begin(self, caches: list[list[Layer]], mask: Tensor | None, drafted: bool) -> Tensor | None:
+    @contextmanager
+    def stepping(self, caches: list[list[Layer]], mask: Tensor | None, drafted: bool) -> Iterator[None]:
+        """Adds a token to each cache, unless the step fails."""
+        own, _held = [layers[index] for layers in caches for index in self._layers], self._begin(caches, mask, drafted)
+        try:
+            yield
+        except BaseException:
+            for layer in own:
+                layer.abandon_token()
+            raise
+        for layer in own:
+            layer.end_token()
+
+    def _begin(self, caches: list[list[Layer]], mask: Tensor | None, drafted: bool) -> Tensor | None:
         """Returns the mask whose address the table holds."""
         rows, seen = self._table.shape[1], None if mask is None else send(mask, self._table.device).bool().contiguous()
         address, stride = (0, 0) if seen is None else (seen.data_ptr(), seen.stride(0))
@@ -93,8 +108,3 @@ class Extents:
         """For one row in RAM: the table itself, and what it holds in this step and each of those that follow."""
         table = self._table.numpy()
         return table, self._moved(table[None].repeat(steps, 0), np.arange(steps)[:, None, None])
-
-    def end(self, caches: list[list[Layer]]) -> None:
-        for layers in caches:
-            for index in self._layers:
-                layers[index].end_token()

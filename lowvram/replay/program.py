@@ -6,6 +6,7 @@ length in ways that the kernels do not know, or on values, is called from Python
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -223,15 +224,14 @@ class Program:
             whole = torch.ones(self.rows, moment.length + 1) if mask is None else mask
             moment.made[self._mask.buffer] = whole.to(self._mask.device, self._mask.dtype).clone()
         try:
-            masks = [extents.begin(layers, mask, drafted) for extents in self._extents.values()]
-            for call in self.calls:
-                call()
-            del masks
-            logits = self._run_on(inputs, onward) if onward else self._logits.clone()
+            with ExitStack() as steps:
+                for extents in self._extents.values():
+                    steps.enter_context(extents.stepping(layers, mask, drafted))
+                for call in self.calls:
+                    call()
+                logits = self._run_on(inputs, onward) if onward else self._logits.clone()
         finally:
             moment.layers, moment.made = [], {}
         for (_, after), state in zip(self._states, states, strict=True):
             state.copy_(after)
-        for extents in self._extents.values():
-            extents.end(layers)
         return logits

@@ -84,10 +84,8 @@ class Stretch:
         """As `Program.run`, for the layers of each cache."""
         assert self.extents
         self.fill(inputs)
-        seen = self.extents.begin(caches, mask, drafted)
-        self.run()
-        del seen
-        self.extents.end(caches)
+        with self.extents.stepping(caches, mask, drafted):
+            self.run()
         return self.logits
 
     @property

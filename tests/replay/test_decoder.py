@@ -164,3 +164,16 @@ def test_neither_the_cache_nor_the_weights_are_kept_alive(saved):
         assert cache.get_seq_length() == 79
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_step_that_fails_adds_nothing_to_the_cache(saved, batch):
+    model, given = lowvram.load(saved("llama"), precision="int8"), prompt(batch)
+    (cache,) = model.lowvram_runtime.new_cache(model, 100).values()
+
+    def stray(ids, scores):
+        return torch.nn.functional.pad(scores, (0, 1), value=1e9 if ids.shape[1] == 45 else -1e9)
+
+    with counted(), pytest.raises(IndexError, match="outside the model's embedding"):
+        model.generate(**given, max_new_tokens=30, eos_token_id=None, past_key_values=cache, logits_processor=[stray])
+    assert {layer.get_seq_length() for layer in cache.layers} == {45}

@@ -55,3 +55,12 @@ def test_it_backs_off_when_drafts_miss_and_comes_back_when_they_would_hit():
     for token in [*range(200, 260)] * 2:
         drafter.hear(token)
     assert [drafter.draft(room) for room in (8, 7, 3)] == [[*range(200, 207)], [200, 201, 202], []]
+
+
+def test_a_placeholder_that_has_no_row_is_never_drafted(saved):
+    model, text = lowvram.load(saved("llama"), precision="int8"), torch.arange(10, 60)[None]
+    ids, cache = text.clone(), model.generate(text[:, :-1], **settings(1)).past_key_values
+    ids[0, 30] = 5000
+    with counted("drafted") as passes:
+        model.generate(ids, past_key_values=cache, **settings(40), prefix_allowed_tokens_fn=quoting(text))
+    assert max(passes) > 1
