@@ -2,7 +2,8 @@
 
     python -m benchmarks.cpu_peers HuggingFaceTB/SmolLM2-1.7B-Instruct --gguf model-Q4_0.gguf
 
-Each system lives in a process of its own. They take turns, with equal threads, and medians are reported.
+Each system lives in a process of its own. They take turns, with equal threads, and medians are reported. A shared
+machine changes its speed within seconds, so a ratio is the median of those between neighbouring turns.
 With --budget, lowvram and accelerate's disk offload are both held to that much RAM.
 It needs llama-cpp-python, built for this CPU.
 """
@@ -16,10 +17,12 @@ import resource
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from unittest import mock
 
+import numpy as np
 import psutil
 from rich.console import Console
 from rich.table import Table
@@ -167,12 +170,13 @@ def start(kind: type, options: argparse.Namespace) -> tuple[float, float]:
     return time.perf_counter() - began, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 2**20
 
 
-def speeds(decode_tokens: int, options: argparse.Namespace) -> tuple[float, float]:
-    """Tokens a second in prefill, and in decode."""
-    skipped = options.decode_only or options.cached
-    prefill = math.nan if skipped else PREFILL_TOKENS / _system.token_times(prompt(PREFILL_TOKENS), 1)[0]
-    times = _system.token_times(prompt(options.cached + DECODE_PROMPT_TOKENS), decode_tokens + 1, options.cached)
-    return prefill, decode_tokens / (times[-1] - times[0])
+def prefill_speed(_decode_tokens: int, _cached: int) -> float:
+    return PREFILL_TOKENS / _system.token_times(prompt(PREFILL_TOKENS), 1)[0]
+
+
+def decode_speed(tokens: int, cached: int) -> float:
+    times = _system.token_times(prompt(cached + DECODE_PROMPT_TOKENS), tokens + 1, cached)
+    return tokens / (times[-1] - times[0])
 
 
 def machine() -> tuple[list[float], tuple]:
@@ -188,6 +192,14 @@ def remarks(*figures) -> list[str]:
     return _system.remarks(*figures)
 
 
+def beside_ours(turns: list[dict[str, float]], name: str) -> tuple[str, str]:
+    """A system's median speed, and the first system's ratios to it: their median and their middle half."""
+    if not turns:
+        return "", ""
+    low, middle, high = np.percentile([next(iter(turn.values())) / turn[name] for turn in turns], (25, 50, 75))
+    return f"{statistics.median(turn[name] for turn in turns):.2f}", f"{middle:.2f} ({low:.2f} to {high:.2f})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
@@ -200,6 +212,7 @@ def main() -> None:
     parser.add_argument("--bitsandbytes", action="store_true", help="time its NF4 too")
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=2, help="of decoding, in each round")
     options = parser.parse_args()
 
     systems = {f"lowvram {options.precision}": (LowVram, options, 64)}
@@ -212,20 +225,28 @@ def main() -> None:
         systems["accelerate, disk offload"] = Accelerate, options, 8
     workers = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in systems}
     loads = {name: workers[name].submit(start, *system[:2]).result() for name, system in systems.items()}
-    first, rounds, reads, rates = next(iter(workers.values())), [], [], []
+    (ours, first), prefills, decodes, reads, rates = next(iter(workers.items())), [], [], [], []
+
+    def turn(speed: Callable[[int, int], float], count: int) -> dict[str, float]:
+        """Each system goes first in its turn."""
+        names = np.roll(list(systems), count)
+        found = {name: workers[name].submit(speed, systems[name][2], options.cached).result() for name in names}
+        return {name: found[name] for name in systems}
+
     for _ in range(options.rounds):
+        if not (options.decode_only or options.cached):
+            prefills.append(turn(prefill_speed, len(prefills)))
         plain, timed = first.submit(machine).result()
         reads, rates = reads + plain, [*rates, timed]
-        rounds.append({name: workers[name].submit(speeds, one[2], options).result() for name, one in systems.items()})
+        for _ in range(options.turns):
+            decodes.append(turn(decode_speed, len(decodes)))
 
-    medians = {name: [statistics.median(one[name][phase] for one in rounds) for phase in (0, 1)] for name in systems}
-    ours = next(iter(medians.values()))
     table = Table("System", "Load s", "Peak MiB", "Prefill tok/s", "ours / this", "Decode tok/s", "ours / this")
-    for name, (prefill, decode) in medians.items():
-        figures = f"{prefill:.1f}", f"{ours[0] / prefill:.2f}", f"{decode:.2f}", f"{ours[1] / decode:.2f}"
-        table.add_row(name, f"{loads[name][0]:.1f}", f"{loads[name][1]:,.0f}", *figures)
-    Console(width=120).print(table)
-    print(*first.submit(remarks, *ours, reads, rates).result(), sep="\n")
+    for name, (seconds, peak) in loads.items():
+        table.add_row(name, f"{seconds:.1f}", f"{peak:,.0f}", *beside_ours(prefills, name), *beside_ours(decodes, name))
+    Console(width=140).print(table)
+    medians = (statistics.median([one[ours] for one in turns] or [math.nan]) for turns in (prefills, decodes))
+    print(*first.submit(remarks, *medians, reads, rates).result(), sep="\n")
     for worker in workers.values():
         worker.shutdown()
 
