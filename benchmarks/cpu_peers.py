@@ -20,6 +20,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -28,6 +29,20 @@ from rich.console import Console
 from rich.table import Table
 
 PREFILL_TOKENS, DECODE_PROMPT_TOKENS = 512, 16
+
+
+class Round(NamedTuple):
+    """lowvram's tokens a second, and the machine's speed at that time."""
+
+    prefill: float
+    decode: float
+    read: float  # bytes a second
+    rates: tuple  # the planner's
+
+
+def spread(values) -> str:
+    """The median, and the middle half."""
+    return "{1:.2f} ({0:.2f} to {2:.2f})".format(*np.percentile(values, (25, 50, 75)))
 
 
 def prompt(length: int) -> list[int]:
@@ -94,24 +109,27 @@ class LowVram(Transformers):
         with mock.patch.object(Program, "run", clocked):
             return statistics.median(outside() for _ in range(3))
 
-    def remarks(self, prefill: float, decode: float, reads: list[float], rates: list) -> list[str]:
+    def remarks(self, rounds: list[Round]) -> list[str]:
         from lowvram.benching import estimates
         from lowvram.planning.cpu_rates import usual_rates
         from lowvram.planning.speeds import bytes_read
-        from lowvram.timing import median_rates
 
-        def compared(cpu) -> str:
-            decoding, prompts = estimates(self.model, cpu)
-            return f"prefill {prompts / prefill:.2f}, decode {decoding / decode:.2f}"
+        def compared(rates: Callable[[Round], tuple]) -> str:
+            ratios = [np.divide(estimates(self.model, rates(one)), (one.decode, one.prefill)) for one in rounds]
+            decode, prefill = map(spread, zip(*ratios, strict=True))
+            return f"prefill {prefill}, decode {decode}"
 
-        room, limit = self.model.lowvram_runtime.room, statistics.median(reads)
-        read = decode * bytes_read(room.needs, room.places, 1, self.cached + DECODE_PROMPT_TOKENS + 32)["cpu"]
+        room = self.model.lowvram_runtime.room
+        size = bytes_read(room.needs, room.places, 1, self.cached + DECODE_PROMPT_TOKENS + 32)["cpu"]
+        ours, plain = np.array([(one.decode * size, one.read) for one in rounds]).T / 1e9
+        estimated = [
+            f"The plan's estimate / measured, from usual rates: {compared(lambda _: usual_rates())}",
+            f"From rates timed in each round, as by `lowvram bench`: {compared(lambda one: one.rates)}",
+        ]
         return [
-            f"lowvram reads {read / 1e9:.1f} GB/s, {read / limit:.0%} of the median plain read's {limit / 1e9:.1f}",
-            f"Plain reads ranged from {min(reads) / 1e9:.1f} to {max(reads) / 1e9:.1f} GB/s",
+            f"GB/s: lowvram {spread(ours)}, plain reads {spread(plain)}, ours / those {spread(ours / plain)}",
             f"Outside the kernels: {1000 * self._outside_kernels():.2f} ms a token",
-            f"The plan's estimate / measured, from usual rates: {compared(usual_rates())}",
-            f"From rates timed in this run, as by `lowvram bench`: {compared(median_rates(rates))}",
+            *([] if self.cached else estimated),  # estimates are for a short cache
         ]
 
 
@@ -179,25 +197,25 @@ def decode_speed(tokens: int, cached: int) -> float:
     return tokens / (times[-1] - times[0])
 
 
-def machine() -> tuple[list[float], tuple]:
-    """The speeds of plain reads, and the planner's rates."""
+def machine() -> tuple[float, tuple]:
+    """The speed of plain reads, and the planner's rates."""
     import torch
 
     from lowvram.timing import cpu_rates, read_speeds
 
-    return read_speeds(torch.device("cpu")), cpu_rates()
+    return statistics.median(read_speeds(torch.device("cpu"))), cpu_rates()
 
 
-def remarks(*figures) -> list[str]:
-    return _system.remarks(*figures)
+def remarks(rounds: list[Round]) -> list[str]:
+    return _system.remarks(rounds)
 
 
 def beside_ours(turns: list[dict[str, float]], name: str) -> tuple[str, str]:
-    """A system's median speed, and the first system's ratios to it: their median and their middle half."""
+    """A system's median speed, and the first system's ratios to it."""
     if not turns:
         return "", ""
-    low, middle, high = np.percentile([next(iter(turn.values())) / turn[name] for turn in turns], (25, 50, 75))
-    return f"{statistics.median(turn[name] for turn in turns):.2f}", f"{middle:.2f} ({low:.2f} to {high:.2f})"
+    ratios = [next(iter(turn.values())) / turn[name] for turn in turns]
+    return f"{statistics.median(turn[name] for turn in turns):.2f}", spread(ratios)
 
 
 def main() -> None:
@@ -225,7 +243,7 @@ def main() -> None:
         systems["accelerate, disk offload"] = Accelerate, options, 8
     workers = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in systems}
     loads = {name: workers[name].submit(start, *system[:2]).result() for name, system in systems.items()}
-    (ours, first), prefills, decodes, reads, rates = next(iter(workers.items())), [], [], [], []
+    (ours, first), prefills, decodes, rounds = next(iter(workers.items())), [], [], []
 
     def turn(speed: Callable[[int, int], float], count: int) -> dict[str, float]:
         """Each system goes first in its turn."""
@@ -236,17 +254,17 @@ def main() -> None:
     for _ in range(options.rounds):
         if not (options.decode_only or options.cached):
             prefills.append(turn(prefill_speed, len(prefills)))
-        plain, timed = first.submit(machine).result()
-        reads, rates = reads + plain, [*rates, timed]
+        speeds = first.submit(machine).result()
         for _ in range(options.turns):
             decodes.append(turn(decode_speed, len(decodes)))
+        decode = statistics.median(one[ours] for one in decodes[-options.turns :])
+        rounds.append(Round(prefills[-1][ours] if prefills else math.nan, decode, *speeds))
 
     table = Table("System", "Load s", "Peak MiB", "Prefill tok/s", "ours / this", "Decode tok/s", "ours / this")
     for name, (seconds, peak) in loads.items():
         table.add_row(name, f"{seconds:.1f}", f"{peak:,.0f}", *beside_ours(prefills, name), *beside_ours(decodes, name))
     Console(width=140).print(table)
-    medians = (statistics.median([one[ours] for one in turns] or [math.nan]) for turns in (prefills, decodes))
-    print(*first.submit(remarks, *medians, reads, rates).result(), sep="\n")
+    print(*first.submit(remarks, rounds).result(), sep="\n")
     for worker in workers.values():
         worker.shutdown()
 
