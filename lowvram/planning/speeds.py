@@ -18,9 +18,9 @@ UNTUNED_SLOWDOWN = 12  # plain torch unpacks every weight for every token
 LINK_BANDWIDTH = 10e9  # PCIe 3.0 x16
 EAGER_LAYER_SECONDS = 0.8e-3  # of Python, for one layer in one pass
 REPLAYED_LAYER_SECONDS, STEP_SECONDS = 40e-6, 0.7e-3  # of a layer's small kernels; of `generate`'s own loop
-TABLE_LAYER_SECONDS, NARROW_LAYER_SECONDS = 20e-6, 200e-6  # of those on the CPU; in 16 bits, which torch runs
+TABLE_LAYER_SECONDS, NARROW_LAYER_SECONDS = 13e-6, 200e-6  # of those on the CPU; in 16 bits, which torch runs
 RUN_SECONDS = 0.15  # that a stream may pause for
-COLD_SLOWDOWN = 1.5  # of all these, where the weights pass through the CPU's caches and push Python out
+COLD_SLOWDOWN = 1.5  # of a layer's, where the weights pass through the CPU's caches and push Python out
 CPU_SLOWDOWN = {"int8": 1.75, "int6": 1.1, "int5": 1.02, "mxfp4": 1.05, "int4": 1.0}  # of arithmetic
 FEW_ROWS, FEW_ROWS_SLOWDOWN = 20, 1.25  # below which the CPU kernels unpack the weights for every eight rows
 OPERATIONS_PER_RESULT = 1100  # in a prompt on the CPU: the time of attention and all else, for each value of a product
@@ -67,7 +67,7 @@ def _overhead(unit: Unit, place: str, seconds: float) -> float:
 def _step(needs: Needs, places: Mapping[Unit, str], devices: Mapping[str, Device], rows: int, cached: int) -> float:
     """Seconds for one more token in each of some sequences."""
     replayed = needs.split or all(device.tuned for device in devices.values())
-    seconds = STEP_SECONDS * (1 if needs.split else COLD_SLOWDOWN)
+    seconds = STEP_SECONDS
     for unit, place in (pair for pair in places.items() if pair[0].kind is not Kind.TOWER):
         device = devices["cpu" if place in IN_RAM else place]
         seconds += _seconds(needs, unit, device, rows) + _from_disk(needs, unit, devices[place], rows)
