@@ -229,3 +229,12 @@ def silu(x: Lanes) -> Lanes:
 def gelu(x: Lanes) -> Lanes:
     """The form with tanh, as a sigmoid of twice its cubic."""
     return x / (exp(x * (x * x * -0.07135481627260025 - 1.5957691216057308)) + 1.0)
+
+
+@inlined
+def erf_gelu(x: Lanes) -> Lanes:
+    """The normal tail is formula 26.2.17 of Abramowitz and Stegun, which is right to 1e-7."""
+    size = maximum(x * -1.0, x)
+    t = splat(1.0) / (size * 0.2316419 + 1.0)
+    series = ((((t * 1.330274429 - 1.821255978) * t + 1.781477937) * t - 0.356563782) * t + 0.319381530) * t
+    return maximum(splat(0.0), x) - size * series * exp(x * x * -0.5) * 0.3989422804014327

@@ -7,9 +7,7 @@ import numpy as np
 
 from lowvram.cpu_kernels import lanes
 from lowvram.cpu_kernels.attention_workers import extents_of, find
-from lowvram.cpu_kernels.intrinsics import (
-    pointer,
-)
+from lowvram.cpu_kernels.intrinsics import pointer
 from lowvram.cpu_kernels.jobs import WIDTH
 from lowvram.cpu_kernels.jobs import attention as job_fields
 from lowvram.cpu_kernels.jobs.program import (
@@ -18,11 +16,13 @@ from lowvram.cpu_kernels.jobs.program import (
     COS,
     DIVIDE,
     DOT,
+    ERF_GELU,
     EXP,
     FROM_INT64,
     GELU,
     MAXIMUM,
     MULTIPLY,
+    RELU,
     RSQRT,
     SIGMOID,
     SILU,
@@ -65,6 +65,10 @@ def _apply(kind: int, a: Lanes, b: Lanes) -> Lanes:
         return lanes.tanh(a)
     if kind == EXP:
         return exp(a)
+    if kind == RELU:
+        return lanes.maximum(splat(0.0), a)
+    if kind == ERF_GELU:
+        return lanes.erf_gelu(a)
     if kind == SIGMOID:
         return one / (exp(a * -1.0) + 1.0)
     return lanes.gelu(a) if kind == GELU else lanes.silu(a)

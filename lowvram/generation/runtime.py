@@ -10,7 +10,7 @@ from transformers.cache_utils import Cache, DynamicCache
 from lowvram.bound import Bound
 from lowvram.errors import warn
 from lowvram.generation import attention, nucleus, prefill
-from lowvram.generation.cache import Settings, adopt, cached_tokens, settings_of
+from lowvram.generation.cache import Settings, adopt, cached_tokens, decoder_cache, settings_of
 from lowvram.generation.decoding import Decoding
 from lowvram.generation.guards import Room, check_files, check_logits
 from lowvram.generation.recycling import recycle_for
@@ -28,6 +28,12 @@ _ONE_TOKEN_A_STEP = ("greedy_search", "sample", "beam_search", "beam_sample")
 
 def _cache_in(arguments: dict[str, Any]) -> Any:
     return next((value for value in arguments.values() if isinstance(value, Cache)), None)
+
+
+def _reorder_decoder(cache: Any, beams: Tensor) -> Any:
+    """As a model's `_reorder_cache`. A prompt's beams all have the same keys and values of the encoder's."""
+    decoder_cache(cache).reorder_cache(beams)
+    return cache
 
 
 class Runtime:
@@ -173,3 +179,5 @@ def attach(model: Any, footprint: Footprint, plan: Plan) -> None:
         model._prepare_cache_for_generation = Bound(runtime.prepare_cache, model)
         if model.config.is_encoder_decoder:
             model.get_encoder().register_forward_pre_hook(runtime.before_encoder, with_kwargs=True)
+            if not hasattr(model, "_reorder_cache"):
+                model._reorder_cache = _reorder_decoder

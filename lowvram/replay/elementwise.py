@@ -65,6 +65,23 @@ def _softmax(out: Tensor, a: Tensor, dim: int, _widen: bool) -> list[Loop] | Non
     return [*shifted, Loop(kinds.DOT, None, out, 1.0), Loop(kinds.DIVIDE, out, out, None)]
 
 
+def _layer_norm(
+    results: tuple[Tensor, ...], a: Tensor, shape: tuple, gains: Tensor | None, bias: Tensor | None, eps: float
+) -> list[Loop] | None:
+    if len(shape) > 1 or not _is_last((-1,), a):
+        return None
+    (out, mean, factor), share = results, 1 / a.shape[-1]
+    centred = [*_scaled_sum(mean, a, True, share), Loop(kinds.SUBTRACT, out, a, mean)]
+    spread = [Loop(kinds.DOT, factor.expand(a.shape), out, out), Loop(kinds.MULTIPLY, factor, factor, share)]
+    spread += [Loop(kinds.ADD, factor, factor, eps), Loop(kinds.RSQRT, factor, factor)]
+    last = (kinds.MULTIPLY, factor), (kinds.MULTIPLY, gains), (kinds.ADD, bias)
+    return [*centred, *spread, *(Loop(kind, out, out, b) for kind, b in last if b is not None)]
+
+
+def _gelu(out: Tensor, a: Tensor, approximate: str = "none") -> list[Loop]:
+    return [Loop(kinds.GELU if approximate == "tanh" else kinds.ERF_GELU, out, a)]
+
+
 def _small_product(out: Tensor, a: Tensor, b: Tensor) -> list[Loop] | None:
     """As a router's."""
     suits = b.stride(0) == 1 < len(b) and len(a) * b.numel() <= SMALL_PRODUCT
@@ -87,7 +104,7 @@ def _stack(out: Tensor, parts: tuple[Tensor, ...], dim: int = 0) -> list[Loop] |
     return [Loop(kinds.COPY, place, part) for place, part in zip(out.unbind(dim), parts, strict=True)]
 
 
-# Each takes the result, then the operation's own arguments. None means that torch must run it.
+# Each takes the result, or a tuple of several, then the operation's own arguments. None means that torch must run it.
 LOOPS: dict[Any, Callable[..., list[Loop] | None]] = {
     **dict.fromkeys((aten.add.Tensor, aten.add_.Tensor), _binary(kinds.ADD)),
     **dict.fromkeys((aten.mul.Tensor, aten.mul_.Tensor), _binary(kinds.MULTIPLY)),
@@ -100,12 +117,14 @@ LOOPS: dict[Any, Callable[..., list[Loop] | None]] = {
     aten.tanh.default: _unary(kinds.TANH),
     aten.cos.default: _unary(kinds.COS),
     aten.sin.default: _unary(kinds.SIN),
-    aten.gelu.default: lambda out, a, approximate="none": [Loop(kinds.GELU, out, a)] if approximate == "tanh" else None,
+    aten.relu.default: _unary(kinds.RELU),
+    aten.gelu.default: _gelu,
     aten.neg.default: lambda out, a: [Loop(kinds.MULTIPLY, out, a, -1.0)],
     aten.pow.Tensor_Scalar: _power,
     aten.mean.dim: _mean,
     aten.sum.dim_IntList: _sum,
     aten._softmax.default: _softmax,
+    aten.native_layer_norm.default: _layer_norm,
     aten.mm.default: _small_product,
     aten.addmm.default: _small_biased_product,
     aten.cat.default: _cat,

@@ -1,6 +1,6 @@
 """A recorded step: operations on numbered buffers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -76,20 +76,26 @@ APPEND = "append"  # the layer, keys, values; and once fused, queries, cosines a
 ATTEND = "attend"  # the layer, queries, scale, cap, sinks
 
 
+_SEQUENCES = (tuple, list)
+_CONTAINERS = (*_SEQUENCES, dict)
+
+
 def substituted(value: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, tuple | list):
-        return tuple([substituted(item, change) for item in value])
+    if isinstance(value, _SEQUENCES):
+        return tuple([substituted(item, change) if isinstance(item, _CONTAINERS) else change(item) for item in value])
     if isinstance(value, dict):
         return {key: substituted(item, change) for key, item in value.items()}
     return change(value)
 
 
-def leaves(value: Any) -> Iterator[Any]:
+def leaves(value: Any) -> list[Any]:
+    found = []
     for item in value.values() if isinstance(value, dict) else value:
-        if isinstance(item, tuple | list | dict):
-            yield from leaves(item)
-        else:
-            yield item
+        if not isinstance(item, _CONTAINERS):
+            found.append(item)
+        elif item:
+            found += leaves(item)
+    return found
 
 
 def buffers(values: Any) -> list[int]:

@@ -114,7 +114,8 @@ class OnCpu(Lowering):
         elif operation in LOOPS:
             tensors = (leaf for leaf in n.leaves((args, results)) if isinstance(leaf, Tensor))
             if all(one.dtype == torch.float32 and type(one) in _PLAIN for one in tensors):
-                rows = self._rows(*loops) if (loops := LOOPS[operation](results[0], *args, **kwargs)) else rows
+                loops = LOOPS[operation](results if len(results) > 1 else results[0], *args, **kwargs)
+                rows = self._rows(*loops) if loops else rows
         if operation in (aten.mm.default, aten.addmm.default) and not kwargs and None in rows:
             rows = self._unquantized(results[0], *args[-2:], *args[:-2])
         return super().steps(node) if any(row is None for row in rows) else rows

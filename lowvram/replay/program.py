@@ -133,7 +133,7 @@ class Program:
         lowered = []
         for index, named in enumerate(recording.nodes):
             node = n.Node(named.operation, *n.substituted(named[1:], moment.fixed))
-            held = list(n.leaves(node[1:]))
+            held = n.leaves(node[1:])
             places = {leaf.device for leaf in held if isinstance(leaf, Tensor)}
             changing = any(type(leaf) in (n.View, n.Slot, n.Growing) for leaf in held)
             if changing or not isinstance(node.operation, str | torch._ops.OpOverload):

@@ -50,7 +50,7 @@ def _leads(node: n.Node) -> bool:
         return bool(n.buffers(node.args))
     if (place := LEADING.get(node.operation)) is None:
         return False
-    given = list(n.leaves([node.args[place]]))
+    given = n.leaves([node.args[place]])
     return len(given) == 1 and n.buffers(given) == n.buffers(node.args) != []
 
 

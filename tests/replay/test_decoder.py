@@ -64,6 +64,20 @@ def test_beams_are_replayed(saved, replays, monkeypatch, name):
     assert torch.equal(tokens, model.generate(**prompt(2), **options))
 
 
+def test_beams_leave_the_encoders_keys_where_they_are(saved, replays):
+    model, seen = lowvram.load(saved("t5"), precision="none", dtype="float32"), set()
+    cache = transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache())
+    options = prompt(2) | {"max_new_tokens": 12, "num_beams": 3, "num_return_sequences": 3}
+
+    def watch(ids, scores):
+        seen.add(cache.cross_attention_cache.layers[0].keys)
+        return scores
+
+    tokens = model.generate(**options, past_key_values=cache, logits_processor=[watch])
+    assert (set(replays), len(seen)) == ({6}, 1)
+    assert torch.equal(tokens, tiny.build("t5").generate(**options))
+
+
 def test_hooks_are_called_at_every_step_and_the_plan_says_why_it_is_slow(saved, replays):
     model, calls = lowvram.load(saved("llama"), precision="int8"), []
     hook = model.model.layers[1].register_forward_hook(lambda *_: calls.append(1))

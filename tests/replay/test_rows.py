@@ -45,6 +45,10 @@ CASES = {
     "cosine": lambda x: (aten.cos.default, 1e5 * x),
     "sine": lambda x: (aten.sin.default, 1e5 * x.mT),
     "silu": lambda x: (aten.silu.default, x),
+    "relu": lambda x: (aten.relu.default, x),
+    "gelu": lambda x: (aten.gelu.default, 3 * x),
+    "layer norm": lambda x: (aten.native_layer_norm.default, 2 * x + 1, x.shape[2:], x[0, 0], x[0, 1], 0.1),
+    "bare layer norm": lambda x: (aten.native_layer_norm.default, x.mT, (3,), None, None, 0.1),
 }
 
 
@@ -77,6 +81,13 @@ def test_the_top_of_nan_and_of_ties_are_still_places_in_the_row():
     x = torch.tensor([[1.0, torch.nan, 2.0, torch.nan], [5.0, 5.0, 5.0, 5.0]])
     (_, indices), _ = in_table(aten.topk.default, x, 3)
     assert indices.sort().values.tolist() == [[1, 2, 3], [0, 1, 2]]
+
+
+@pytest.mark.parametrize("operation", [aten.relu.default, aten.gelu.default])
+def test_an_activation_is_right_far_from_zero_and_keeps_nan(operation):
+    x = torch.cat([torch.linspace(-15, 15, 3001), torch.tensor([-1e30, -1e4, 1e4, 1e30, torch.nan])])
+    found = in_table(operation, x, like=operation(x.double()).float())
+    torch.testing.assert_close(*found, rtol=2e-7, atol=5e-7, equal_nan=True)
 
 
 def test_positions_become_floats():
@@ -113,6 +124,12 @@ def test_products_of_one_input_share_a_job_and_a_router_stays_in_the_table(tmp_p
     assert errors(lowvram.load(tmp_path, precision="int8"), prompt(2))[-4] < 5e-4
     assert parts == {1, 3}
     assert not by_torch
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gpt-neox"])
+def test_layer_norms_and_their_families_activations_stay_in_the_table(saved, monkeypatch, name):
+    monkeypatch.delattr(Lowering, "by_torch")
+    assert errors(lowvram.load(saved(name, aligned=name == "gpt2"), precision="int8"), prompt(2))[-4] < 5e-4
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ Rows of the kinds before CALL are run for each token. From PITCHES on, they have
 three arguments moves from one token to the next; or, as a negative number, from one thread to the next.
 """
 
-COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, RSQRT, SIGMOID, SILU, TANH, GELU, EXP = range(11)
-DOT, MAXIMUM = 11, 12  # of the innermost loop
-COS, SIN, FROM_INT64 = range(13, 16)  # a number at a time, for the few that a rotation needs
-LOOK_UP, TOP, CALL, APPEND = range(16, 20)
+COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, RSQRT, SIGMOID, SILU, TANH, GELU, ERF_GELU, RELU, EXP = range(13)
+DOT, MAXIMUM = 13, 14  # of the innermost loop
+COS, SIN, FROM_INT64 = range(15, 18)  # a number at a time, for the few that a rotation needs
+LOOK_UP, TOP, CALL, APPEND = range(18, 22)
 IS_MATMUL = 3  # in a CALL row, after its function and its job
 LOOPS, PITCHES, ROW = 4, 20, 23
 
