@@ -3,7 +3,7 @@
     python -m benchmarks.cpu_peers HuggingFaceTB/SmolLM2-1.7B-Instruct --gguf model-Q4_0.gguf
 
 Each system lives in a process of its own. They take turns, with equal threads, and medians are reported. A shared
-machine changes its speed within seconds, so a ratio is the median of those between neighbouring turns.
+machine changes its speed within seconds, so a ratio is the median of those within each turn.
 With --budget, lowvram and accelerate's disk offload are both held to that much RAM.
 It needs llama-cpp-python, built for this CPU.
 """
@@ -42,7 +42,8 @@ class Round(NamedTuple):
 
 def spread(values) -> str:
     """The median, and the middle half."""
-    return "{1:.2f} ({0:.2f} to {2:.2f})".format(*np.percentile(values, (25, 50, 75)))
+    low, median, high = np.percentile(values, (25, 50, 75))
+    return "not timed" if math.isnan(median) else f"{median:.2f} ({low:.2f} to {high:.2f})"
 
 
 def prompt(length: int) -> list[int]:

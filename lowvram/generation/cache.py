@@ -109,9 +109,11 @@ class Layer(DynamicLayer):
         keys, values = self.stores
         return keys.ahead_at == values.ahead_at == keys.count
 
-    def abandon_token(self) -> None:
+    def abandon_token(self, length: int) -> None:
+        """Back to the length before a token, whether or not that was begun or ended."""
         for store in self.stores:
-            store.truncate(store.count - 1)
+            store.truncate(min(store.count, length - self.dropped))
+        self.end_token()
 
     def end_token(self) -> None:
         for store in self.stores if self.stores[0].int8 else ():

@@ -69,15 +69,17 @@ class Extents:
     @contextmanager
     def stepping(self, caches: list[list[Layer]], mask: Tensor | None, drafted: bool) -> Iterator[None]:
         """Adds a token to each cache, unless the step fails."""
-        own, _held = [layers[index] for layers in caches for index in self._layers], self._begin(caches, mask, drafted)
+        own = [layers[index] for layers in caches for index in self._layers]
+        lengths = [layer.get_seq_length() for layer in own]
         try:
+            _held = self._begin(caches, mask, drafted)
             yield
-        except BaseException:
             for layer in own:
-                layer.abandon_token()
+                layer.end_token()
+        except BaseException:
+            for layer, length in zip(own, lengths, strict=True):
+                layer.abandon_token(length)
             raise
-        for layer in own:
-            layer.end_token()
 
     def _begin(self, caches: list[list[Layer]], mask: Tensor | None, drafted: bool) -> Tensor | None:
         """Returns the mask whose address the table holds."""

@@ -11,6 +11,7 @@ import transformers
 
 import lowvram
 from lowvram import LowVramWarning
+from lowvram.generation.cache import Layer
 from lowvram.replay import elementwise, learning
 from tests.support import tiny
 from tests.support.checks import error
@@ -191,3 +192,27 @@ def test_a_step_that_fails_adds_nothing_to_the_cache(saved, batch):
     with counted(), pytest.raises(IndexError, match="outside the model's embedding"):
         model.generate(**given, max_new_tokens=30, eos_token_id=None, past_key_values=cache, logits_processor=[stray])
     assert {layer.get_seq_length() for layer in cache.layers} == {45}
+
+
+@pytest.mark.parametrize("method", ["begin_token", "end_token"])
+@pytest.mark.parametrize(("name", "kv_cache"), [("llama", "int8"), ("mistral", "none")])
+def test_a_step_that_is_interrupted_between_two_layers_adds_to_neither(saved, monkeypatch, method, name, kv_cache):
+    """The token is the one that completes a block of the int8 cache."""
+    model, given = lowvram.load(saved(name), precision="int8", kv_cache=kv_cache), prompt(2, 60)
+    (cache,), usual = model.lowvram_runtime.new_cache(model, 100).values(), getattr(Layer, method)
+
+    def interrupted(layer):
+        if layer is cache.layers[1] and cache.get_seq_length() == 64:
+            monkeypatch.undo()
+            raise KeyboardInterrupt
+        return usual(layer)
+
+    with counted():
+        whole = model.generate(**given, **settings(8))
+        monkeypatch.setattr(Layer, method, interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            model.generate(**given, **settings(8), past_key_values=cache)
+    assert {layer.get_seq_length() for layer in cache.layers} == {63}
+    mask = torch.nn.functional.pad(given["attention_mask"], (0, 4), value=1)
+    resumed = model.generate(whole.sequences[:, :64], attention_mask=mask, past_key_values=cache, **settings(1))
+    assert error(resumed.logits[0], whole.logits[4]) < 5e-3

@@ -57,7 +57,7 @@ def test_it_backs_off_when_drafts_miss_and_comes_back_when_they_would_hit():
     assert [drafter.draft(room) for room in (8, 7, 3)] == [[*range(200, 207)], [200, 201, 202], []]
 
 
-def test_a_placeholder_that_has_no_row_is_never_drafted(saved):
+def test_a_placeholder_that_has_no_row_does_not_stop_drafts(saved):
     model, text = lowvram.load(saved("llama"), precision="int8"), torch.arange(10, 60)[None]
     ids, cache = text.clone(), model.generate(text[:, :-1], **settings(1)).past_key_values
     ids[0, 30] = 5000
