@@ -58,6 +58,7 @@ from lowvram.cpu_kernels.tile import ENTRIES, LINE
 from lowvram.cpu_kernels.vectors import WORDS
 
 SERIAL_SPANS = 1024  # fewer spans of activations than this are rounded sooner than threads are woken
+APART = 2 * LINE  # bytes around a share's counter: in a line that other threads read, it costs a tenth of the speed
 
 _RECORD4, _RECORD8, _GELU = RECORD_BYTES[4], RECORD_BYTES[8], GATES.index("gelu")
 _products_on_stack, _rows_on_stack = on_stack(MOST_ROWS * 2 * WORDS), on_stack(MOST_ROWS * 8)
@@ -137,7 +138,7 @@ def multiply(thread: int, _end: int, address: int) -> None:
         share = (thread + turn) % threads
         first, end = tasks * share // threads, tasks * (share + 1) // threads
         while True:
-            task = first + fetch_add((address + 8 * FIELDS + LINE * share, 1))
+            task = first + fetch_add((address + 8 * FIELDS + APART * (1 + share), 1))
             if task >= end:
                 break
             _task(job, batches[task // job[ALL_BLOCKS]], task % job[ALL_BLOCKS], products, in_order)
@@ -146,7 +147,7 @@ def multiply(thread: int, _end: int, address: int) -> None:
 def run(address: int) -> int:
     given = numba.carray(pointer((address,)), RECORDS, np.int64)
     rows, experts, ids = given[ROWS], given[EXPERTS], numba.carray(pointer((given[IDS],)), given[ROWS], np.int64)
-    places_at = FIELDS + given[THREADS] * LINE // 8
+    places_at = FIELDS + (1 + given[THREADS]) * APART // 8
     chosen_at, starts_at = places_at + rows, places_at + 2 * rows
     remainders_at = starts_at + experts + 1
     table_at = remainders_at + rows * REMAINDER_BYTES // 8

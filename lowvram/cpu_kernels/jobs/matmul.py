@@ -10,6 +10,6 @@ ALL_BLOCKS, PARTS = 13, 14
 CODES, SCALES, STEPS, EXPERT_BLOCKS, OUT, BLOCKS, PART = range(7)  # of each part, from PARTS on
 MOST_PARTS = 3
 RECORDS, PLACES, BATCHES, BATCH_TABLE, REMAINDERS = range(PARTS + MOST_PARTS * PART, PARTS + MOST_PARTS * PART + 5)
-FIELDS = 40  # after which each thread has a cache line, for the count of tasks taken from its share
+FIELDS = 40  # after which each thread has a count of the tasks taken from its share
 
 GATES = (None, "silu", "gelu")
