@@ -25,6 +25,7 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore:.*has no tokenizer, so it is not calibrated")  # the tiny models
     if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core
         torch.set_num_threads(1)
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # so that its subprocesses do not spin on the others'
 
 
 def pytest_runtest_setup(item):
