@@ -88,6 +88,11 @@ def _small_product(out: Tensor, a: Tensor, b: Tensor) -> list[Loop] | None:
     return [Loop(kinds.DOT, out[..., None].expand(-1, -1, len(b)), a[:, None], b.T)] if suits else None
 
 
+def _outer_product(out: Tensor, a: Tensor, b: Tensor) -> list[Loop] | None:
+    """As of frequencies and positions."""
+    return [Loop(kinds.MULTIPLY, out, a, b)] if a.shape[-1] == 1 else None
+
+
 def _small_biased_product(out: Tensor, bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> list[Loop] | None:
     product = None if factors else _small_product(out, a, b)
     return product and [*product, Loop(kinds.ADD, out, out, bias)]
@@ -126,6 +131,7 @@ LOOPS: dict[Any, Callable[..., list[Loop] | None]] = {
     aten._softmax.default: _softmax,
     aten.native_layer_norm.default: _layer_norm,
     aten.mm.default: _small_product,
+    aten.bmm.default: _outer_product,
     aten.addmm.default: _small_biased_product,
     aten.cat.default: _cat,
     aten.stack.default: _stack,

@@ -38,6 +38,7 @@ CASES = {
     "strided sum": lambda x: (aten.sum.dim_IntList, x.mT, [-1]),
     "top": lambda x: (aten.topk.default, x, 2),
     "router": lambda x: (aten.mm.default, x[0], x[1, :2].T),
+    "outer product": lambda x: (aten.bmm.default, x[..., :1], x[:, :1]),
     "gains": lambda x: (aten.mul.Tensor, x, x[0, 0]),
     "a number a row": lambda x: (aten.add.Tensor, x, x[..., :1]),
     "interleaved": lambda x: (aten.stack.default, (x[0], x[1]), -1),
