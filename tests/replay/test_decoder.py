@@ -203,7 +203,7 @@ def test_a_step_that_is_interrupted_between_two_layers_adds_to_neither(saved, mo
 
     def interrupted(layer):
         if layer is cache.layers[1] and cache.get_seq_length() == 64:
-            monkeypatch.undo()
+            monkeypatch.setattr(Layer, method, usual)
             raise KeyboardInterrupt
         return usual(layer)
 
